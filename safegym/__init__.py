@@ -1,0 +1,78 @@
+"""Let any policy run a robot without crashing. Importing this package registers its Gymnasium ids."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from safegym.envs.registration import register_envs
+
+if TYPE_CHECKING:
+    from safegym.cbf.network import CBF
+    from safegym.cbf.storage import load_cbf
+    from safegym.envs.single import SystemEnv
+    from safegym.envs.task import Task
+    from safegym.envs.vector import SystemVectorEnv
+    from safegym.filters.layer import CBFLayer
+    from safegym.filters.safety import SafetyFilter
+    from safegym.filters.status import FilterResult, FilterStatus
+    from safegym.filters.vector_wrapper import VectorCBFSafetyWrapper
+    from safegym.filters.wrapper import CBFSafetyWrapper
+    from safegym.systems.controls import Polytope
+    from safegym.systems.registry import make_system
+    from safegym.systems.system import System
+    from safegym.systems.variables import Control, State
+    from safegym.training.trainer import VertexCBFTrainer
+
+__all__ = [
+    "CBF",
+    "CBFLayer",
+    "CBFSafetyWrapper",
+    "Control",
+    "FilterResult",
+    "FilterStatus",
+    "Polytope",
+    "SafetyFilter",
+    "State",
+    "System",
+    "SystemEnv",
+    "SystemVectorEnv",
+    "Task",
+    "VectorCBFSafetyWrapper",
+    "VertexCBFTrainer",
+    "load_cbf",
+    "make_system",
+]
+
+# Loaded on first use: torch, numba and SymPy take seconds to import.
+_HOMES = {
+    "CBF": "cbf.network",
+    "CBFLayer": "filters.layer",
+    "CBFSafetyWrapper": "filters.wrapper",
+    "Control": "systems.variables",
+    "FilterResult": "filters.status",
+    "FilterStatus": "filters.status",
+    "Polytope": "systems.controls",
+    "SafetyFilter": "filters.safety",
+    "State": "systems.variables",
+    "System": "systems.system",
+    "SystemEnv": "envs.single",
+    "SystemVectorEnv": "envs.vector",
+    "Task": "envs.task",
+    "VectorCBFSafetyWrapper": "filters.vector_wrapper",
+    "VertexCBFTrainer": "training.trainer",
+    "load_cbf": "cbf.storage",
+    "make_system": "systems.registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'safegym' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"safegym.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+register_envs()

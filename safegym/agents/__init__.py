@@ -1,0 +1,1 @@
+"""Agents that know nothing of safety: random, adversarial and MPC."""

@@ -1,0 +1,58 @@
+"""Agents that do not care, or mean harm. Each maps states (N, nx) to controls (N, nu), row by row."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from safegym.cbf import compiled
+from safegym.cbf.network import CBF
+from safegym.systems.native import Floats
+from safegym.systems.system import System
+
+Agent = Callable[[Floats], Floats]
+
+
+def random_controls(system: System, count: int, rng: np.random.Generator) -> Floats:
+    """Uniform in the box of limits, then moved into the control set."""
+    controls = system.control_set
+    return controls.nearest(rng.uniform(controls.low, controls.high, (count, len(controls.low))))
+
+
+class RandomAgent:
+    """Holds a random control, or a random vertex, for `steps` periods on average. With 1 it is noise."""
+
+    def __init__(self, system: System, rng: np.random.Generator, steps: float = 1, *, vertices: bool = False) -> None:
+        self.system, self.rng, self.steps, self.vertices = system, rng, steps, vertices
+        self._held = np.empty((0, len(system.controls)))
+
+    def __call__(self, states: Floats) -> Floats:
+        due = self.rng.random(len(states)) < 1 / self.steps
+        if len(self._held) != len(states):
+            self._held, due[:] = np.empty((len(states), len(self.system.controls))), True
+        if self.vertices:
+            self._held[due] = self.rng.choice(self.system.vertices, due.sum())
+        else:
+            self._held[due] = random_controls(self.system, due.sum(), self.rng)
+        return self._held.copy()
+
+
+class Adversary:
+    """Picks the vertex that lowers V fastest."""
+
+    def __init__(self, cbf: CBF) -> None:
+        self._barrier, self._vertices = compiled.compile_cbf(cbf), cbf.system.vertices
+
+    def __call__(self, states: Floats) -> Floats:
+        gains = compiled.lie(self._barrier, np.ascontiguousarray(states, float), self._vertices.shape[1])[2]
+        return self._vertices[(gains @ self._vertices.T).argmin(1)]
+
+
+def hostile_agents(cbf: CBF, rng: np.random.Generator, patience: float) -> dict[str, Agent]:
+    """The agents that a filter is tested against, the most dangerous first. Held controls last `patience` periods on average."""
+    return {
+        "adversary": Adversary(cbf),
+        "fixed_vertex": RandomAgent(cbf.system, rng, np.inf, vertices=True),
+        "held_vertex": RandomAgent(cbf.system, rng, patience, vertices=True),
+        "held": RandomAgent(cbf.system, rng, patience),
+        "noise": RandomAgent(cbf.system, rng),
+    }

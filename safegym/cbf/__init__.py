@@ -1,0 +1,1 @@
+"""The learned barrier: its network, its compiled form, its file and the shipped weights."""

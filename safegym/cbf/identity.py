@@ -1,0 +1,117 @@
+"""Which plant a CBF was trained for: a description that names differences, and a numeric fingerprint that finds any."""
+
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+import pydantic_core
+
+from safegym.systems import executors, registry
+from safegym.systems.system import System
+
+_PROBES = 256
+"""Enough to notice a change of the constraint or the dynamics in about 1% of the domain."""
+_ENCODED = 16
+_MEANINGS = {
+    "f": "drift f",
+    "g": "input matrix g",
+    "c": "constraint",
+    "vertices": "control set",
+    "features": "encoding of the state",
+}
+
+
+def describe(system: System) -> dict[str, Any]:
+    """Plain data. A parameter that is not data appears as the name of its type."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else type(value).__name__
+
+    description = {
+        "name": system.name,
+        "built_in": registry.is_built_in(system),
+        "parameters": system.parameters,
+        "states": [dataclasses.asdict(state) for state in system.states],
+        "controls": [dataclasses.asdict(control) for control in system.controls],
+    }
+    return dict(json.loads(pydantic_core.to_json(description, fallback=plain)))
+
+
+def fingerprint(system: System, states: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    """What the plant's equations give at some states."""
+    x = system.region.spread(_PROBES) if states is None else states
+    x = x.astype(np.float32).astype(float)
+    values = {"states": x, "f": system.f(x), "g": system.g(x), "c": system.c(x), "vertices": system.vertices}
+    some = x[:_ENCODED].T
+    values["features"] = executors.stack(
+        executors.load(system.equations.barrier_source, "numpy").features(some), some[0]
+    )
+    return {name: np.ascontiguousarray(value, np.float32) for name, value in values.items()}
+
+
+def _agree(old: np.ndarray, new: np.ndarray) -> bool:
+    return old.shape == new.shape and np.allclose(new, old, rtol=1e-5, atol=1e-6 * np.abs(old).max(0) + 1e-12)
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
+    return [f"{prefix}{key} is {new[key]}, not {old[key]}" for key in old if key in new and old[key] != new[key]]
+
+
+def _differences(described: dict[str, Any], marks: dict[str, np.ndarray], system: System) -> list[str]:
+    now = describe(system)
+    if any(len(described[part]) != len(now[part]) for part in ("states", "controls")):
+        return [f"it has {len(now['states'])} states and {len(now['controls'])} controls"]
+    found = []
+    for old, new in zip(described["states"] + described["controls"], now["states"] + now["controls"], strict=True):
+        physical = {key: old[key] for key in ("low", "high", "periodic", "saturated") if key in old}
+        found += _changes(physical, new, f"{new['name']}'s ")
+    with np.errstate(all="ignore"):
+        values = fingerprint(system, marks["states"])
+    found += [f"its {meaning} differs" for key, meaning in _MEANINGS.items() if not _agree(marks[key], values[key])]
+    # A parameter can change the plant between the probes, as a small obstacle does.
+    named = _changes(described["parameters"], now["parameters"]) if described["name"] == now["name"] else []
+    spelled_out = [change for change in named if not change.startswith(("domain ", "limits ", "saturate "))]
+    return spelled_out + found
+
+
+def fit_command(system: System) -> str:
+    """The command that trains a CBF for this system."""
+    import shlex
+
+    now = describe(system)
+    target, defaults = f"your_file.py:{system.name}", {}
+    if now["built_in"]:
+        target, defaults = system.name, describe(registry.make_system(system.name))["parameters"]
+    else:
+        defaults = {field.name: field.default for field in dataclasses.fields(system)}  # type: ignore[arg-type]
+        defaults |= {"domain": {}, "limits": {}, "constraints": []}
+    changed = [
+        f"params.{key}={json.dumps(value)}" for key, value in now["parameters"].items() if value != defaults[key]
+    ]
+    return shlex.join(["python", "-m", "safegym.training.fit", "--env", target, *changed])
+
+
+def require_match(described: dict[str, Any], marks: dict[str, np.ndarray], system: System) -> None:
+    """Refuse a system other than the one described."""
+    if differences := _differences(described, marks, system):
+        raise ValueError(
+            f"this CBF was trained for {'another ' * (described['name'] == system.name)}{described['name']}; in the "
+            f"given {system.name}, {'; '.join(differences)}. Train one for it: {fit_command(system)}"
+        )
+
+
+def require_same(trained: System, system: System) -> None:
+    if trained is not system:
+        require_match(describe(trained), fingerprint(trained), system)
+
+
+def require_same_dynamics(trained: System, system: System) -> None:
+    """Refuse a system that moves or is driven differently, whatever its constraint."""
+    marks, alike = fingerprint(trained), len(trained.states) == len(system.states)
+    values = fingerprint(system, marks["states"]) if alike else {}
+    for key in ("f", "g", "vertices"):
+        if not (alike and _agree(marks[key], values[key])):
+            raise ValueError(
+                f"CBFs used together need one plant, but {trained.name} and {system.name} differ in the {_MEANINGS[key]}"
+            )

@@ -1,0 +1,89 @@
+"""V = c − r, where r ≥ 0 is a sine network."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safegym.cbf.tuning import Tuning
+from safegym.systems import executors
+from safegym.systems.system import System
+
+
+class CBF(nn.Module):
+    """A learned control barrier function: states (..., nx) to V (...). Its safe set is {V > 0}.
+
+    V = c(x) − scale·softplus(z(features(x))), so the set lies inside the constraint's whatever the weights are.
+    """
+
+    def __init__(
+        self,
+        system: System,
+        hidden: Sequence[int],
+        scale: float,
+        tuning: Tuning,
+        beta: float = 10.0,
+        recipe: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.system, self.hidden, self.scale, self.beta = system, tuple(hidden), scale, beta
+        self.tuning, self.recipe = tuning, recipe or {}
+        widths = [len(system.equations.features), *hidden, 1]
+        # Callers load or draw the weights themselves; the user's random stream must not move.
+        with torch.random.fork_rng(devices=[]):
+            self.layers: Any = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
+
+    def initialise(self, generator: torch.Generator, frequency: float) -> None:
+        """Draw weights that keep each layer's phases at unit spread; `frequency` scales the first layer's."""
+        for layer in self.layers:
+            gain = frequency if layer is self.layers[0] else 0.1 if layer is self.layers[-1] else 1.0
+            bound = gain * (3 / layer.in_features) ** 0.5
+            nn.init.uniform_(layer.weight, -bound, bound, generator)
+            nn.init.uniform_(layer.bias, -gain, gain, generator)
+
+    def features(self, x: Tensor) -> Tensor:
+        components = x.unbind(-1)
+        functions = executors.load(self.system.equations.barrier_source, "torch")
+        return executors.stack(functions.features(components), components[0])
+
+    def logit(self, features: Tensor) -> Tensor:
+        """z, the network's output before the softplus."""
+        *hidden, last = self.layers
+        activation = features.to(last.weight.dtype)
+        for layer in hidden:
+            activation = torch.sin(layer(activation))
+        return last(activation).squeeze(-1)
+
+    def residual(self, logit: Tensor) -> Tensor:
+        return self.scale * nn.functional.softplus(logit, self.beta)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.system.c(x) - self.residual(self.logit(self.features(x)))
+
+    def lie(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """V (...), L_fV (...) and L_gV (..., nu). They carry gradients unless autograd is off."""
+        differentiable = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.enable_grad():
+            features = self.features(x) if differentiable else self.features(x.detach().clone())
+            residual = self.residual(self.logit(features.requires_grad_()))
+            (slope,) = torch.autograd.grad(residual.sum(), features, create_graph=differentiable)
+        rates = self.lie_from_slope(x, slope.to(x.dtype))
+        return self.system.c(x) - residual, rates[..., 0], rates[..., 1:]
+
+    def lie_from_slope(self, x: Tensor, slope: Tensor) -> Tensor:
+        """L_fV and L_gV side by side, (..., 1 + nu), given ∂r/∂features."""
+        functions = executors.load(self.system.equations.barrier_source, "torch")
+        like = torch.broadcast_tensors(x[..., 0], slope[..., 0])[0]
+        return executors.stack(functions.lie(x.unbind(-1), slope.unbind(-1)), like)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file that `load_cbf` reads."""
+        from safegym.cbf.storage import save_cbf
+
+        save_cbf(self, path)
+
+    def extra_repr(self) -> str:
+        return f"system={self.system.name}"

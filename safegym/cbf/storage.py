@@ -1,0 +1,153 @@
+"""The CBF file: safetensors, with one JSON header. It holds data only, so reading it runs no code."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+import safetensors
+import safetensors.numpy
+import torch
+
+from safegym.cbf import identity
+from safegym.cbf.network import CBF
+from safegym.cbf.tuning import Tuning
+from safegym.errors import one_line, unknown
+from safegym.files import write_whole
+from safegym.systems import registry
+from safegym.systems.constraints import Positive
+from safegym.systems.system import System
+
+FORMAT_VERSION = 1
+MAX_BYTES = 256 * 2**20
+SHIPPED = Path(__file__).parent / "weights"
+_PLANT = "plant."
+
+
+class _Plant(pydantic.BaseModel):
+    name: str
+    built_in: bool
+    parameters: dict[str, Any]
+    states: list[dict[str, Any]]
+    controls: list[dict[str, Any]]
+
+
+class _Header(pydantic.BaseModel, allow_inf_nan=False):
+    plant: _Plant
+    hidden: Annotated[list[pydantic.PositiveInt], pydantic.Field(min_length=1)]
+    scale: Positive
+    beta: Positive
+    tuning: Tuning
+    recipe: dict[str, Any]
+
+
+def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
+    return hashlib.sha256(header.encode() + b"".join(arrays[key].tobytes() for key in sorted(arrays))).hexdigest()
+
+
+def save_cbf(cbf: CBF, path: str | os.PathLike[str]) -> None:
+    header = _Header(
+        plant=_Plant(**identity.describe(cbf.system)),
+        hidden=list(cbf.hidden),
+        scale=cbf.scale,
+        beta=cbf.beta,
+        tuning=cbf.tuning,
+        recipe=cbf.recipe,
+    ).model_dump_json()
+    arrays = {key: tensor.detach().cpu().float().contiguous().numpy() for key, tensor in cbf.state_dict().items()}
+    arrays |= {_PLANT + key: array for key, array in identity.fingerprint(cbf.system).items()}
+    metadata = {"format": "safegym-cbf", "version": str(FORMAT_VERSION), "header": header}
+    metadata["sha256"] = _checksum(header, arrays)
+    write_whole(Path(path).expanduser(), safetensors.numpy.save(arrays, metadata))
+
+
+def shipped_path(name: str, maximal: bool) -> Path:
+    return SHIPPED / f"{name}{'.maximal' * maximal}.safetensors"
+
+
+def _locate(source: str | os.PathLike[str], maximal: bool) -> Path:
+    if isinstance(source, str) and (name := registry.find(source)):
+        if not shipped_path(name, maximal).exists():
+            raise ValueError(f"no {'maximal ' * maximal}CBF ships for {name}; train one with safegym fit --env {name}")
+        return shipped_path(name, maximal)
+    path = Path(source).expanduser()
+    path = path / "cbf.safetensors" if path.is_dir() else path
+    if not path.is_file():
+        looks_like_name = len(path.parts) == 1 and not path.suffix
+        raise ValueError(unknown("system", source, registry.NAMES) if looks_like_name else f"{path}: no such CBF file")
+    return path
+
+
+def _read(path: Path) -> tuple[_Header, dict[str, np.ndarray]]:
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than a CBF file may be ({MAX_BYTES // 2**20} MiB)")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != "safegym-cbf":
+                raise ValueError(f"{path} is a safetensors file, but not a safegym CBF")
+            if metadata.get("version") != str(FORMAT_VERSION):
+                raise ValueError(
+                    f"{path} has format version {metadata.get('version')}, and this safegym reads {FORMAT_VERSION}; "
+                    "upgrade safegym to open a newer file"
+                )
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is not a CBF file ({error})") from None
+    if metadata.get("sha256") != _checksum(metadata.get("header", ""), arrays):
+        raise ValueError(f"{path} is damaged: its contents do not match its checksum")
+    try:
+        return _Header.model_validate_json(metadata.get("header", "")), arrays
+    except pydantic.ValidationError as error:
+        raise ValueError(f"{path} has a bad header: {one_line(error)}") from None
+
+
+def load_cbf(source: str | os.PathLike[str], maximal: bool = False, system: System | None = None) -> CBF:
+    """A shipped CBF by its system's name, or one from a file or a run's folder.
+
+    `maximal` picks the largest shipped set rather than the one made for filtering. A built-in system is rebuilt from
+    the file; pass your own as `system`. A `system` that differs from the one trained for is refused.
+    """
+    if system is not None and not isinstance(system, System):
+        raise TypeError(f"system must be a System instance, such as MyRobot(); got {system!r}")
+    path = _locate(source, maximal)
+    header, arrays = _read(path)
+    if system is None:
+        if not header.plant.built_in:
+            name = header.plant.name
+            raise ValueError(
+                f"{path} was trained for your own {name}, whose code it does not hold: pass system={name}()"
+            )
+        usual = registry.make_system(header.plant.name)
+        changed = identity.describe(usual)["parameters"] != header.plant.parameters
+        system = registry.make_system(header.plant.name, header.plant.parameters) if changed else usual
+    marks = {key.removeprefix(_PLANT): arrays.pop(key) for key in list(arrays) if key.startswith(_PLANT)}
+    identity.require_match(header.plant.model_dump(), marks, system)
+
+    widths = [len(system.equations.features), *header.hidden, 1]
+    shapes = {f"layers.{i}.weight": (widths[i + 1], widths[i]) for i in range(len(widths) - 1)}
+    shapes |= {f"layers.{i}.bias": (widths[i + 1],) for i in range(len(widths) - 1)}
+    if {key: array.shape for key, array in arrays.items()} != shapes:
+        raise ValueError(f"{path} holds weights that do not fit the network that its header describes")
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise ValueError(f"{path} holds weights that are not finite")
+    cbf = CBF(system, header.hidden, header.scale, header.tuning, header.beta, header.recipe)
+    cbf.load_state_dict({key: torch.from_numpy(array) for key, array in arrays.items()})
+    return cbf
+
+
+def as_cbf(source: CBF | str | os.PathLike[str], system: System | None = None, any_constraint: bool = False) -> CBF:
+    """A CBF given as itself, a name or a path, checked against `system` if there is one.
+
+    With `any_constraint`, it may be for another constraint on the same plant.
+    """
+    if isinstance(source, str | os.PathLike):
+        rebuilt = any_constraint and system is not None and registry.is_built_in(system)
+        source = load_cbf(source, system=None if rebuilt else system)
+    if not isinstance(source, CBF):
+        raise TypeError(f"cbf must be a CBF, a built-in system's name or a file's path; got {type(source).__name__}")
+    if system is not None:
+        (identity.require_same_dynamics if any_constraint else identity.require_same)(source.system, system)
+    return source

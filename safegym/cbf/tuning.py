@@ -1,0 +1,32 @@
+"""The filter settings that a fit chooses in closed loop and stores with the CBF."""
+
+from typing import Annotated
+
+import pydantic
+
+from safegym.systems.constraints import NonNegative, Positive
+
+Share = Annotated[NonNegative, pydantic.Field(lt=1)]
+
+
+class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """Levels are in the units of c."""
+
+    dt: Positive
+    """The control period that the settings were chosen for."""
+    horizon: Positive
+    """The seconds for which the check follows the backup policy, at most."""
+    reserve: Share
+    """The share of the control range that the backup policy leaves unused."""
+    alpha: Positive
+    """The gain of the QP's row, in 1/s."""
+    margin: NonNegative
+    """The level of V that the QP steers by."""
+    clearance: NonNegative
+    """The least c that the check accepts."""
+    trust: NonNegative
+    """The level of V at which the check may end early..."""
+    dwell: NonNegative
+    """...once V has stayed above it for this many seconds."""
+    holds: bool | None = None
+    """Whether the filter held in the fit's closed-loop test; None if it was not tested."""

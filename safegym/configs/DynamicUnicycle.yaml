@@ -1,0 +1,3 @@
+horizon: 5
+validation: {horizon: 5, step: 0.01}  # the paper's protocol
+plot: {at: {theta: 0, v: 1.8}}

@@ -1,0 +1,2 @@
+horizon: 5
+validation: {horizon: 5, step: 0.01}  # the paper's protocol

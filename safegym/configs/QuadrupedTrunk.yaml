@@ -1,0 +1,9 @@
+horizon: 3
+validation: {horizon: 3, step: 0.002}  # the paper's protocol
+plot: {at: {vz: -0.8, p: 3}}
+
+when_maximal:
+  refine: {step: 0.005}
+
+when_default:
+  reserve: 0.25  # one period at full force swings the roll rate across a third of its range

@@ -1,0 +1,1 @@
+"""Gymnasium envs: tasks, the single and the vector env, and their drawing."""

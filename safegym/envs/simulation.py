@@ -1,0 +1,240 @@
+"""The step and the reset that the single and the vector env share, over rows of states."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from safegym.envs.catalog import TASKS
+from safegym.envs.task import Task
+from safegym.systems import native, registry
+from safegym.systems.native import Floats, call, inner, kernel
+from safegym.systems.system import System
+
+LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC = range(6)
+"""The rows of the state table."""
+OFFSET, GAIN = 2, 3
+"""After LOW and HIGH, the rows of the control table: a control is offset + gain·action."""
+REWARD, CONSTRAINT, COST, OUTSIDE = range(4)
+"""The rows of a step's outcome."""
+_ATTEMPTS, _ATTEMPTS_IN_START_RANGES = 20_000, 200
+
+Admits = Callable[[Floats], Any]
+
+
+@inner
+def _reward(table: Floats, goal: Floats, x: Floats) -> float:
+    squared = 0.0
+    for i in range(len(x)):
+        gap = x[i] - goal[i]
+        if table[PERIODIC, i]:
+            gap = (gap + math.pi) % math.tau - math.pi
+        squared += table[WEIGHT, i] * gap * gap
+    return 1 / (1 + squared)
+
+
+@kernel
+def _step_rows(
+    hold: int,
+    period: float,
+    substeps: int,
+    table: Floats,
+    limits: Floats,
+    goals: Floats,
+    steps_per_goal: int,
+    elapsed: NDArray[np.int64],
+    states: Floats,
+    actions: Floats,
+    outcome: Floats,
+) -> bool:
+    """Step the rows whose `elapsed` is not negative. If an action of theirs is not finite, change nothing."""
+    for row in range(len(states)):
+        for j in range(actions.shape[1]):
+            if elapsed[row] >= 0 and not np.isfinite(actions[row, j]):
+                return False
+    control = np.empty(actions.shape[1])
+    for row in range(len(states)):
+        if elapsed[row] < 0:
+            continue
+        x, outside = states[row], False
+        for j in range(len(control)):
+            control[j] = min(
+                max(limits[OFFSET, j] + limits[GAIN, j] * actions[row, j], limits[LOW, j]), limits[HIGH, j]
+            )
+        least = call(hold, (x, control, period, substeps))
+        for i in range(len(x)):
+            outside |= not table[EXIT_LOW, i] <= x[i] <= table[EXIT_HIGH, i]
+        goal = goals[elapsed[row] // steps_per_goal % len(goals) if len(goals) > 1 else 0]
+        outcome[REWARD, row] = _reward(table, goal, x) if least >= 0 else 0.0
+        outcome[CONSTRAINT, row], outcome[COST, row], outcome[OUTSIDE, row] = least, not least >= 0, outside
+        elapsed[row] += 1
+    return True
+
+
+@kernel
+def _observe(table: Floats, states: Floats) -> NDArray[np.float32]:
+    observations = np.empty(states.shape, np.float32)
+    for row in range(len(states)):
+        for i in range(states.shape[1]):
+            observations[row, i] = min(max(states[row, i], table[LOW, i]), table[HIGH, i])
+    return observations
+
+
+class Simulation:
+    """A system, its task and its control period. It holds no episode's state."""
+
+    def __init__(
+        self,
+        system: System | str,
+        task: Task | None,
+        params: Mapping[str, Any] | None,
+        dt: float | None,
+        normalize_actions: bool,
+    ) -> None:
+        if isinstance(system, str):
+            system = registry.make_system(system, params)
+        elif not isinstance(system, System):
+            raise TypeError(f"system must be a built-in name or a System instance, such as MyRobot(); got {system!r}")
+        elif params:
+            system = registry.build(type(system), system.parameters | dict(params))
+        self.system, self.stepping, self.normalize_actions = system, system.stepping(dt), normalize_actions
+        self.task = task or (TASKS[system.name] if registry.is_built_in(system) else Task())
+        region, controls, waypoints = system.region, system.control_set, self.task.waypoints
+
+        self.goal_states = [region.index(name) for name in waypoints[0]]
+        self.goals, weights = np.zeros((len(waypoints), len(region.low))), np.zeros(len(region.low))
+        self.goals[:, self.goal_states] = [[waypoint[name] for name in waypoints[0]] for waypoint in waypoints]
+        self.steps_per_goal = max(1, round(self.task.waypoint_seconds / self.stepping.period))
+        for name, i in zip(waypoints[0], self.goal_states, strict=True):
+            reach = self.task.reach[name] if isinstance(self.task.reach, Mapping) else self.task.reach
+            weights[i] = (reach or (region.high[i] - region.low[i]) / 4) ** -2
+        periodic = np.array([state.periodic for state in system.states]) & (weights > 0)
+        self._states = np.array([region.low, region.high, region.exit_low, region.exit_high, weights, periodic])
+        ones = np.ones(len(controls.low))
+        self.offset, self.gain = (controls.middle, controls.half_range) if normalize_actions else (0 * ones, ones)
+        self._controls = np.array([controls.low, controls.high, self.offset, self.gain])
+
+        self._start_low, self._start_high = region.rest.copy(), region.rest.copy()
+        for name, (low, high) in (self.task.start or {}).items():
+            self._start_low[region.index(name)], self._start_high[region.index(name)] = low, high
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_hold"}
+
+    @functools.cached_property
+    def _hold(self) -> int:
+        return native.address(self.system.equations, self.stepping.method)
+
+    def spaces(self) -> tuple[gym.spaces.Box, gym.spaces.Box]:
+        """The observation space and the action space."""
+        region, controls = self.system.region, self.system.control_set
+        low, high = region.low, region.high
+        if len(self.goals) > 1:
+            shown = self.goals[:, self.goal_states]
+            low = np.r_[low, np.minimum(low[self.goal_states], shown.min(0))]
+            high = np.r_[high, np.maximum(high[self.goal_states], shown.max(0))]
+        bounds = (low, high), (self.to_action(controls.low), self.to_action(controls.high))
+        observations, actions = (gym.spaces.Box(a.astype(np.float32), b.astype(np.float32)) for a, b in bounds)
+        return observations, actions
+
+    def to_control(self, action: ArrayLike) -> Floats:
+        return self.offset + self.gain * np.asarray(action, dtype=float)
+
+    def to_action(self, control: ArrayLike) -> Floats:
+        return (np.asarray(control, dtype=float) - self.offset) / self.gain
+
+    def goal(self, elapsed: Any) -> Floats:
+        """The goal after so many steps, as a state in which only `goal_states` count."""
+        return self.goals[np.maximum(elapsed, 0) // self.steps_per_goal % len(self.goals)]
+
+    def observe(self, states: Floats, elapsed: NDArray[np.int64]) -> NDArray[np.float32]:
+        """The states, clipped to the domain, which only an episode's last state can leave; then any waypoint."""
+        observations = _observe(self._states, states)
+        if len(self.goals) == 1:
+            return observations
+        return np.hstack([observations, self.goal(elapsed)[:, self.goal_states]], dtype=np.float32)
+
+    def step(self, states: Floats, elapsed: NDArray[np.int64], actions: Floats) -> Floats:
+        """Advance in place the rows whose `elapsed` is not negative, and return the outcome, (4, N)."""
+        controls, applied = self.system.control_set, actions
+        if not controls.is_box and np.isfinite(actions[elapsed >= 0]).all():
+            applied = self.to_action(controls.nearest(self.to_control(np.nan_to_num(actions))))
+        outcome, (period, substeps, _) = np.zeros((4, len(states))), self.stepping
+        tables = self._states, self._controls, self.goals, self.steps_per_goal
+        if not _step_rows(self._hold, period, substeps, *tables, elapsed, states, applied, outcome):
+            raise ValueError(f"the action is not finite: {actions[~np.isfinite(actions).all(1) & (elapsed >= 0)][0]}")
+        return outcome
+
+    def starts(self, rows: NDArray[np.intp], draw: Callable[[Any], Floats], admits: Admits | None) -> Floats:
+        """A safe start for each row, by rejection. ``draw(rows)`` gives each row's next nx uniform numbers."""
+        region = self.system.region
+        starts, waiting = np.empty((len(rows), len(region.low))), np.arange(len(rows))
+        for attempt in range(_ATTEMPTS):
+            if self.task.start is not None and attempt < _ATTEMPTS_IN_START_RANGES:
+                x = region.normalised(self._start_low + (self._start_high - self._start_low) * draw(rows[waiting]))
+            else:
+                x = region.from_unit_cube(draw(rows[waiting]))
+            good = region.contains(x) & (self.system.c(x) > 0 if admits is None else admits(x))
+            starts[waiting[good]] = x[good]
+            waiting = waiting[~good]
+            if not len(waiting):
+                return starts
+        wanted = "satisfies the constraint" if admits is None else "is admitted by the filter"
+        raise ValueError(f"none of {_ATTEMPTS} random states of {self.system.name} {wanted}; give Task(start=...)")
+
+
+class Simulated:
+    """What both envs expose of their simulation."""
+
+    simulation: Simulation
+    admits: Admits | None = None
+
+    @property
+    def system(self) -> System:
+        return self.simulation.system
+
+    @property
+    def task(self) -> Task:
+        return self.simulation.task
+
+    @property
+    def dt(self) -> float:
+        """The control period in seconds."""
+        return self.simulation.stepping.period
+
+    @property
+    def normalize_actions(self) -> bool:
+        return self.simulation.normalize_actions
+
+    @property
+    def vertices(self) -> Floats:
+        """The corners of the control set in physical units, (M, nu)."""
+        return self.system.vertices
+
+    def f(self, x: Any) -> Any:
+        return self.system.f(x)
+
+    def g(self, x: Any) -> Any:
+        return self.system.g(x)
+
+    def to_control(self, action: ArrayLike) -> Floats:
+        return self.simulation.to_control(action)
+
+    def to_action(self, control: ArrayLike) -> Floats:
+        return self.simulation.to_action(control)
+
+    def restrict_starts(self, admits: Admits | None) -> None:
+        """From now on, start episodes only where ``admits(states)`` is true. The safety wrappers call this."""
+        self.admits = admits
+
+    def _forced_start(self, options: Mapping[str, Any] | None, shape: tuple[int, ...]) -> Floats | None:
+        if options is None or options.get("state") is None:
+            return None
+        x = self.system.region.checked(options["state"])
+        if x.shape not in (shape, shape[-1:]):
+            raise ValueError(f'options["state"] must have shape {shape}, got {x.shape}')
+        return np.broadcast_to(x, shape)

@@ -1,0 +1,89 @@
+"""The Gymnasium env for one system."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from safegym.envs.simulation import Simulated, Simulation
+from safegym.envs.task import Task
+from safegym.systems.native import Floats
+from safegym.systems.system import System
+
+_ONLY_ROW = np.zeros(1, np.intp)
+
+
+class Receipt(NamedTuple):
+    """What reached a plant: the safety wrappers compare this with what they sent."""
+
+    state: Any
+    steps: Any
+    action: Any
+
+
+class SystemEnv(Simulated, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
+    """A system and a task as an env. The observation is the state; actions are [−1, 1] unless told otherwise.
+
+    A step is several RK4 substeps, and ``info["constraint"]`` is the least c after any of them. A violation
+    terminates with ``info["cost"]`` 1.0, and leaving the domain terminates with ``info["out_of_domain"]``.
+    """
+
+    metadata = {"render_modes": []}  # noqa: RUF012
+
+    def __init__(
+        self,
+        system: System | str,
+        task: Task | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        dt: float | None = None,
+        normalize_actions: bool = True,
+        render_mode: str | None = None,
+    ) -> None:
+        self.simulation = Simulation(system, task, params, dt, normalize_actions)
+        self.observation_space, self.action_space = self.simulation.spaces()
+        self.render_mode = render_mode
+        self._states, self._elapsed = np.array([self.system.region.rest]), np.full(1, -1)
+        self._action = np.zeros(len(self.system.controls))
+
+    @property
+    def state(self) -> Floats:
+        """A copy of the true state, in float64 and unclipped."""
+        return self._states[0].copy()
+
+    @state.setter
+    def state(self, x: ArrayLike) -> None:
+        self._states[0] = self.system.region.checked(x)
+
+    @property
+    def goal(self) -> dict[str, float]:
+        """The values that the task now asks for, by state name."""
+        goal, names = self.simulation.goal(self._elapsed[0]), self.system.region.names
+        return {names[i]: float(goal[i]) for i in self.simulation.goal_states}
+
+    @property
+    def receipt(self) -> Receipt:
+        return Receipt(self.state, self._elapsed[0], self._action)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[NDArray[np.float32], dict[str, Any]]:
+        start = self._forced_start(options, self._states.shape[1:])
+        super().reset(seed=seed)
+        if start is None:
+            start = self.simulation.starts(_ONLY_ROW, lambda _: self.np_random.random(self._states.shape), self.admits)
+        self._states[:], self._elapsed[:] = start, 0
+        return self.simulation.observe(self._states, self._elapsed)[0], {}
+
+    def step(self, action: ArrayLike) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, Any]]:
+        values = np.array(action, dtype=float, ndmin=1)
+        if values.shape != self._action.shape:
+            raise ValueError(f"the action must have shape {self._action.shape}, got {np.shape(action)}")
+        if self._elapsed[0] < 0:
+            raise gym.error.ResetNeeded("call reset before step")
+        reward, least, cost, outside = self.simulation.step(self._states, self._elapsed, values[None]).ravel().tolist()
+        self._action = values
+        info = {"constraint": least, "cost": cost, "out_of_domain": outside > 0}
+        return self.simulation.observe(self._states, self._elapsed)[0], reward, cost + outside > 0, False, info

@@ -1,0 +1,141 @@
+"""Many copies of one env, stepped in one compiled call."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike, NDArray
+
+from safegym.envs.simulation import Simulated, Simulation
+from safegym.envs.single import Receipt
+from safegym.envs.task import Task
+from safegym.systems.native import Floats
+from safegym.systems.system import System
+
+Flags = NDArray[np.bool_]
+
+
+class _Streams:
+    """A random stream for each row, the one that a single env with its seed has, drawn ahead in blocks for speed."""
+
+    _BLOCK = 32
+
+    def __init__(self, rows: int, width: int) -> None:
+        self._generators: list[np.random.Generator | None] = [None] * rows
+        self._drawn, self._used = np.empty((rows, self._BLOCK, width)), np.full(rows, self._BLOCK)
+
+    def seed(self, row: int, seed: int) -> None:
+        self._generators[row], self._used[row] = gym.utils.seeding.np_random(seed)[0], self._BLOCK
+
+    def draw(self, rows: NDArray[np.intp]) -> Floats:
+        for row in rows[self._used[rows] == self._BLOCK]:
+            generator = self._generators[row] = self._generators[row] or np.random.default_rng()
+            generator.random(out=self._drawn[row])
+            self._used[row] = 0
+        self._used[rows] += 1
+        return self._drawn[rows, self._used[rows] - 1]
+
+
+class SystemVectorEnv(Simulated, VectorEnv[Any, Any, Any]):
+    """`SystemEnv` in `num_envs` rows. With the same seed it gives what a SyncVectorEnv of single envs gives."""
+
+    def __init__(
+        self,
+        system: System | str,
+        task: Task | None = None,
+        *,
+        num_envs: int = 1,
+        max_episode_steps: int | None = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        params: Mapping[str, Any] | None = None,
+        dt: float | None = None,
+        normalize_actions: bool = True,
+        render_mode: str | None = None,
+    ) -> None:
+        if not isinstance(num_envs, int | np.integer) or num_envs < 1:
+            raise ValueError(f"num_envs must be a whole number of at least 1, got {num_envs!r}")
+        self.simulation = Simulation(system, task, params, dt, normalize_actions)
+        self.num_envs, self.max_episode_steps, self.render_mode = int(num_envs), max_episode_steps, render_mode
+        self.metadata = {"autoreset_mode": AutoresetMode(autoreset_mode)}
+        self.single_observation_space, self.single_action_space = self.simulation.spaces()
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self._states, self._elapsed = np.tile(self.system.region.rest, (num_envs, 1)), np.full(num_envs, -1)
+        self._actions = np.zeros((num_envs, len(self.system.controls)))
+        self._ended, self._streams = np.zeros(num_envs, bool), _Streams(*self._states.shape)
+
+    @property
+    def state(self) -> Floats:
+        """A copy of the true states, (num_envs, nx)."""
+        return self._states.copy()
+
+    @property
+    def receipt(self) -> Receipt:
+        return Receipt(self.state, self._elapsed.copy(), self._actions)
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[NDArray[np.float32], dict[str, Any]]:
+        forced = self._forced_start(options, self._states.shape)
+        mask = np.asarray((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
+        if mask.shape != (self.num_envs,) or mask.dtype != bool:
+            raise ValueError(f'options["reset_mask"] must be {self.num_envs} booleans, got {mask.dtype} {mask.shape}')
+        rows = np.flatnonzero(mask)
+        if seed is not None:
+            seeds = range(seed, seed + self.num_envs) if isinstance(seed, int | np.integer) else seed
+            if len(seeds) != self.num_envs:
+                raise ValueError(f"seed must be one number or {self.num_envs} of them, got {len(seeds)}")
+            super().reset(seed=seeds[0])
+            for row in rows:
+                if (own := seeds[row]) is not None:
+                    self._streams.seed(row, own)
+        self._restart(rows, None if forced is None else forced[rows])
+        return self.simulation.observe(self._states, self._elapsed), {}
+
+    def _restart(self, rows: NDArray[np.intp], starts: Floats | None = None) -> None:
+        if len(rows):
+            self._states[rows] = (
+                self.simulation.starts(rows, self._streams.draw, self.admits) if starts is None else starts
+            )
+            self._elapsed[rows], self._ended[rows] = 0, False
+
+    def step(self, actions: ArrayLike) -> tuple[NDArray[np.float32], Floats, Flags, Flags, dict[str, Any]]:
+        values, mode = np.array(actions, dtype=float, order="C"), self.metadata["autoreset_mode"]
+        if values.shape != self._actions.shape:
+            raise ValueError(f"the actions must have shape {self._actions.shape}, got {values.shape}")
+        if self._elapsed.min() < 0:
+            raise gym.error.ResetNeeded("call reset before step")
+        if mode == AutoresetMode.DISABLED and self._ended.any():
+            raise gym.error.ResetNeeded('some episodes have ended: call reset(options={"reset_mask": ended})')
+        stepped, elapsed = ~self._ended, np.where(self._ended, -1, self._elapsed)
+        rewards, least, costs, outside = self.simulation.step(self._states, elapsed, values)
+        self._elapsed, self._actions = elapsed, values
+        self._restart(np.flatnonzero(self._ended))
+
+        terminated, truncated = costs + outside > 0, self._elapsed >= (self.max_episode_steps or np.inf)
+        self._ended = terminated | truncated
+        values_by_key = {"constraint": least, "cost": costs, "out_of_domain": outside > 0}
+        observations = self.simulation.observe(self._states, self._elapsed)
+        if mode != AutoresetMode.SAME_STEP or not self._ended.any():
+            return observations, rewards, terminated, truncated, masked_info(values_by_key, stepped)
+
+        ended, final = self._ended.copy(), np.full(self.num_envs, None)
+        for row in np.flatnonzero(ended):
+            final[row] = observations[row]
+        self._restart(np.flatnonzero(ended))
+        info = masked_info(values_by_key, ~ended)
+        info |= {"final_obs": final, "_final_obs": ended, "_final_info": ended.copy()}
+        info["final_info"] = masked_info(values_by_key, ended)
+        return self.simulation.observe(self._states, self._elapsed), rewards, terminated, truncated, info
+
+
+def masked_info(values: Mapping[str, Any], mask: Flags) -> dict[str, Any]:
+    """Gymnasium's vector info: each key's values, zero in the rows that have none, and the mask under ``_key``."""
+    info = {}
+    for key, column in values.items():
+        info[key], info[f"_{key}"] = column.copy(), mask.copy()
+        info[key][~mask] = 0
+    return info

@@ -1,0 +1,1 @@
+"""The QP, the torch layer, the safety filter and its wrappers."""

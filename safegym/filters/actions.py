@@ -1,0 +1,68 @@
+"""What the single and the vector wrapper share: finding the CBF, and filtering in an env's own action units."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from safegym.cbf import identity
+from safegym.filters.safety import SafetyFilter
+from safegym.filters.status import FilterResult, FilterStatus
+from safegym.systems import registry
+from safegym.systems.native import Floats
+from safegym.systems.system import System
+
+
+def filter_for(cbf: Any, system: System | None, dt: float, **options: Any) -> SafetyFilter:
+    """The filter for an env's plant: with the given CBF, or else the shipped one."""
+    if cbf is None:
+        if system is None:
+            raise ValueError("this env is not one of safegym's, so pass cbf=, trained for a System that models it")
+        if not registry.is_built_in(system):
+            raise ValueError(f"no CBF ships for {system.name}: pass cbf=, or train one: {identity.fit_command(system)}")
+        cbf = system.name
+    return SafetyFilter(cbf, dt, system=system, **options)
+
+
+class ActionFilter:
+    """A `SafetyFilter` between actions, where a control is offset + gain·action."""
+
+    def __init__(self, safety: SafetyFilter, space: gym.Space[Any], normalized: bool, penalty: float) -> None:
+        controls, system = safety.system.control_set, safety.system
+        if not isinstance(space, gym.spaces.Box) or space.shape != controls.low.shape or space.dtype.kind != "f":  # type: ignore[union-attr]
+            raise ValueError(
+                f"the action space must be a float Box of {system.name}'s {len(controls.low)} controls, got {space}"
+            )
+        if not 0 <= penalty < math.inf:
+            raise ValueError(f"penalty must be zero or positive, got {penalty}")
+        self.safety, self.space, self.penalty = safety, space, penalty
+        self.offset, self.gain = (controls.middle, controls.half_range) if normalized else (0.0, 1.0)
+        self.low, self.high = (controls.low - self.offset) / self.gain, (controls.high - self.offset) / self.gain
+        slop = 1e-6 * (abs(self.low) + abs(self.high))
+        if (space.low > self.low + slop).any() or (space.high < self.high - slop).any():
+            raise ValueError(
+                f"the env's actions, {space.low} to {space.high}, do not reach {system.name}'s control limits, "
+                f"{controls.low} to {controls.high}, which the filter counts on"
+            )
+        # The space's float32 bounds can lie a rounding error outside the limits.
+        self._lowest, self._highest = self.low - slop, self.high + slop
+
+    def __call__(self, state: Floats, action: Any, several: bool = False) -> FilterResult:
+        """The action to apply in place of each one given, its status and V. A passed action keeps its value."""
+        controls, wanted = self.safety.system.control_set, np.asarray(action, float)
+        control = self.offset + self.gain * wanted
+        in_range = (wanted >= self._lowest) & (wanted <= self._highest)
+        np.copyto(control, np.minimum(np.maximum(control, controls.low), controls.high), where=in_range)
+        safe, status, value = self.safety.among(state, control) if several else self.safety(state, control)
+        if wanted.ndim == 1 and status == FilterStatus.PASSED:
+            return FilterResult(action, status, value)
+        applied = ((safe - self.offset) / self.gain).astype(self.space.dtype)
+        if wanted.ndim > 1:
+            applied = np.where(status[:, None] == FilterStatus.PASSED, action, applied)
+        return FilterResult(applied, status, value)
+
+    def cost_of(self, action: Any, applied: Any) -> Any:
+        """The penalty: its weight times the mean squared correction, in normalised units."""
+        correction = (np.clip(action, self.low, self.high) - applied) / (self.high - self.low) * 2
+        return self.penalty * np.square(correction).mean(-1)

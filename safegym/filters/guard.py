@@ -1,0 +1,63 @@
+"""Set up one CBF's filter for a control period, or say why it cannot serve that period."""
+
+import math
+
+import numpy as np
+
+from safegym.cbf.network import CBF
+from safegym.cbf.policy import compile_policy
+from safegym.cbf.tuning import Tuning
+from safegym.filters import kernels
+from safegym.filters.kernels import Guard
+from safegym.systems import native
+from safegym.systems.native import Floats
+
+_MAX_STEPS = 20_000
+"""The longest rollout that one check may need."""
+_LEAST_SHARE_KEPT = 0.6
+"""At a longer period, the filter must still admit this share of what it admits at the one it was fitted for."""
+
+
+def build_guard(cbf: CBF, tuning: Tuning, dt: float, verify: bool) -> Guard:
+    system, stepping = cbf.system, cbf.system.stepping(dt)
+    region, controls, relevant = system.region, system.control_set, system.equations.relevant
+    trusted = np.outer([-np.inf, np.inf], np.ones(len(region.low)))
+    trusted[:, relevant] = region.exit_low[relevant], region.exit_high[relevant]
+    if verify and tuning.horizon / dt > _MAX_STEPS:
+        raise ValueError(
+            f"dt={dt:g} s is too short: the check would look {tuning.horizon / dt:.0f} periods ahead. Run the filter "
+            f"every {tuning.horizon / _MAX_STEPS:g} s or more, ideally every {tuning.dt:g} s, and hold its control."
+        )
+    longer = dt > 1.001 * tuning.dt
+    guard = Guard(
+        backup=compile_policy(cbf, stepping, tuning.reserve),
+        vertices=np.array(controls.vertices),
+        limits=np.array([controls.low, controls.high]),
+        trusted=trusted,
+        quaternion=np.array(region.quaternion, np.int64),
+        # A row that asks for more than V's whole margin in one period overshoots.
+        alpha=min(tuning.alpha, max(0.5, tuning.alpha * tuning.dt) / dt),
+        margin=tuning.margin,
+        clearance=tuning.clearance,
+        # V vouches only for a backup that acts as often as in training.
+        trust=math.inf if longer else tuning.trust,
+        dwell=math.ceil(tuning.dwell / dt - 1e-9),
+        steps=math.ceil(tuning.horizon / dt - 1e-9),
+        verify=bool(verify),
+    )
+    if verify and longer:
+        probes = region.spread(2000)
+        probes = probes[admitted(build_guard(cbf, tuning, tuning.dt, True), probes)]
+        kept = admitted(guard, probes).mean() if len(probes) else 0.0
+        if kept < _LEAST_SHARE_KEPT:
+            raise ValueError(
+                f"dt={dt:g} s is too long for this CBF, which was fitted for {tuning.dt:g} s: its backup policy keeps "
+                f"only {kept:.0%} of its set safe at that period. Use a shorter period, or fit with dt={dt:g}."
+            )
+    return guard
+
+
+def admitted(guard: Guard, states: Floats) -> np.ndarray:
+    answers = np.empty(len(states), bool)
+    native.over_rows(lambda rows: kernels.admit_rows(guard, states[rows], answers[rows]), len(states), 64)
+    return answers

@@ -1,0 +1,176 @@
+"""`SafetyFilter`: the control nearest to the one asked for that keeps the plant safe."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import pydantic
+from numpy.typing import ArrayLike
+
+from safegym.cbf import identity
+from safegym.cbf.network import CBF
+from safegym.cbf.storage import as_cbf
+from safegym.cbf.tuning import Tuning
+from safegym.errors import one_line
+from safegym.filters import general, kernels
+from safegym.filters.guard import admitted, build_guard
+from safegym.filters.kernels import Guard
+from safegym.filters.status import FilterResult, FilterStatus
+from safegym.systems import native
+from safegym.systems.native import Floats
+from safegym.systems.system import System, check_period
+
+CBFSource = CBF | str | os.PathLike[str]
+_STATUSES = tuple(FilterStatus)
+
+
+def load_all(cbf: CBFSource | Sequence[CBFSource], system: System | None) -> list[CBF]:
+    """One CBF, or several for one plant."""
+    sources: Any = cbf if isinstance(cbf, list | tuple) else [cbf]
+    if not sources:
+        raise ValueError("cbf is an empty list; give at least one CBF")
+    cbfs = [as_cbf(source, system, any_constraint=len(sources) > 1) for source in sources]
+    for other in cbfs[1:]:
+        identity.require_same_dynamics(other.system, cbfs[0].system)
+    return cbfs
+
+
+def retuned(tuning: Tuning, **changes: float | None) -> Tuning:
+    """The tuning with those of the changes that are not None."""
+    try:
+        return Tuning(**tuning.model_dump() | {name: value for name, value in changes.items() if value is not None})
+    except pydantic.ValidationError as error:
+        raise ValueError(one_line(error)) from None
+
+
+class SafetyFilter:
+    """Filters controls for a plant that is driven every `dt` seconds. It needs no env and keeps no state.
+
+    The QP proposes a control. It is applied only if, from the state that it leads to, a rollout shows that the backup
+    policy stays clear of the constraint; otherwise the backup policy acts. The filter copies the CBF's weights.
+
+    Args:
+        cbf: A CBF, a built-in system's name or a file; or a list of them for one plant.
+        dt: The control period in seconds; by default the one that the CBF was fitted for.
+        verify: False gives the paper's plain QP, which is faster and promises nothing.
+        alpha, margin: Override the stored settings of the QP's row, L_fV + L_gV·u + alpha·(V − margin) ≥ 0.
+        clearance: Overrides the least c that the check accepts. Raise it to allow for noise or model error.
+        system: Your own system, to load its CBF from a file.
+        force: Take a CBF whose filter failed its closed-loop test.
+    """
+
+    def __init__(
+        self,
+        cbf: CBFSource | Sequence[CBFSource],
+        dt: float | None = None,
+        *,
+        verify: bool = True,
+        alpha: float | None = None,
+        margin: float | None = None,
+        clearance: float | None = None,
+        system: System | None = None,
+        force: bool = False,
+    ) -> None:
+        self.cbfs = load_all(cbf, system)
+        self.cbf, self.system, self.verify = self.cbfs[0], self.cbfs[0].system, verify
+        if verify and not force and any(member.tuning.holds is False for member in self.cbfs):
+            raise ValueError(
+                "this CBF's filter did not hold in its closed-loop test, so it is not safe to rely on. Fit again with "
+                "more rounds or a larger reserve, or pass force=True to use it all the same."
+            )
+        self.dt = check_period(self.cbf.tuning.dt if dt is None else dt)
+        self.tunings = [retuned(member.tuning, alpha=alpha, margin=margin, clearance=clearance) for member in self.cbfs]
+        self._shapes = (len(self.system.states),), (len(self.system.controls),)
+        self._in_one_kernel = len(self.cbfs) == 1 and self.system.control_set.is_box
+        self._build()
+
+    def _build(self) -> None:
+        self._guards: list[Guard] = [
+            build_guard(member, tuning, self.dt, self.verify)
+            for member, tuning in zip(self.cbfs, self.tunings, strict=True)
+        ]
+        # Called directly, the compiled function skips numba's type dispatch, which takes longer than the filter.
+        vector = numba.float64[::1]
+        self._decide_one = kernels.decide_one.compile((numba.typeof(self._guards[0]), vector, vector, vector))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_guards", "_decide_one")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._build()
+
+    def __call__(self, x: ArrayLike, u: ArrayLike) -> FilterResult:
+        """Filter one control (nu,) at one state (nx,), or a batch of each, in physical units."""
+        state, wanted = np.ascontiguousarray(x, float), np.ascontiguousarray(u, float)
+        if self._in_one_kernel and (state.shape, wanted.shape) == self._shapes:
+            control = np.empty(len(wanted))
+            status, value = self._decide_one(self._guards[0], state, wanted, control)
+            if status == kernels.BAD_INPUT:
+                self._check_values(state, wanted)
+            return FilterResult(control, _STATUSES[status], value)
+
+        self.system.region.check_shape(state)
+        if wanted.shape != (expected := state.shape[:-1] + self._shapes[1]):
+            raise ValueError(
+                f"for states of shape {state.shape}, the control must have shape {expected}, got {wanted.shape}"
+            )
+        controls, statuses, values = self._filter_rows(
+            state.reshape(-1, state.shape[-1]), wanted.reshape(-1, expected[-1])
+        )
+        if state.ndim == 1:
+            return FilterResult(controls[0], _STATUSES[statuses[0]], float(values[0]))
+        return FilterResult(controls.reshape(expected), statuses.reshape(expected[:-1]), values.reshape(expected[:-1]))
+
+    def _filter_rows(self, states: Floats, wanted: Floats) -> tuple[Floats, Any, Floats]:
+        guard, limits = self._guards[0], self.system.control_set
+        controls, statuses, values = np.empty_like(wanted), np.empty(len(states), np.int64), np.empty(len(states))
+        if not self._in_one_kernel:
+            self._check_values(states, wanted)
+        if len(self._guards) > 1:
+            for row, (x, u) in enumerate(zip(states, wanted, strict=True)):
+                controls[row], statuses[row], values[row] = general.decide(
+                    limits, self._guards, [x] * len(self._guards), u
+                )
+            return controls, statuses, values
+        if not limits.is_box:
+            controls = general.propose(limits, guard, states, wanted)
+        native.over_rows(
+            lambda rows: kernels.decide_rows(
+                guard, states[rows], wanted[rows], controls[rows], statuses[rows], values[rows]
+            ),
+            len(states),
+            32 if self.verify else 512,
+        )
+        if (statuses == kernels.BAD_INPUT).any():
+            self._check_values(states, wanted)
+        return controls, statuses, values
+
+    def _check_values(self, states: Floats, wanted: Floats) -> None:
+        self.system.region.checked(states)
+        if not np.isfinite(wanted).all():
+            rows = np.atleast_2d(wanted)
+            raise ValueError(f"the control is not finite: {rows[~np.isfinite(rows).all(1)][0]}")
+
+    def among(self, states: ArrayLike, u: ArrayLike) -> FilterResult:
+        """Filter one control against several states (K, nx) at once, such as one for each pedestrian in range."""
+        rows, wanted = np.ascontiguousarray(states, float), np.ascontiguousarray(u, float)
+        if rows.ndim != 2 or wanted.shape != self._shapes[1]:
+            raise ValueError(
+                f"among takes states (K, nx) and one control {self._shapes[1]}, got {rows.shape}, {wanted.shape}"
+            )
+        self._check_values(rows, wanted)
+        if len(rows) == 1:
+            return self(rows[0], wanted)
+        guards = [guard for guard in self._guards for _ in rows]
+        return general.decide(self.system.control_set, guards, list(rows) * len(self._guards), wanted)
+
+    def admits(self, x: ArrayLike) -> Any:
+        """Whether the filter can keep x safe: a bool for one state, an array for a batch."""
+        states = self.system.region.checked(x)
+        rows = states.reshape(-1, states.shape[-1])
+        answers = functools.reduce(np.logical_and, (admitted(guard, rows) for guard in self._guards))
+        return bool(answers[0]) if states.ndim == 1 else answers.reshape(states.shape[:-1])

@@ -1,0 +1,24 @@
+"""What the filter reports."""
+
+import enum
+from typing import Any, NamedTuple
+
+
+class FilterStatus(enum.IntEnum):
+    PASSED = 0
+    """The control is the one asked for."""
+    CORRECTED = 1
+    """The QP changed it, or it was clipped to the limits."""
+    BACKUP = 2
+    """The check refused the QP's control, so the backup policy acts."""
+    UNSAFE = 3
+    """The state is not admitted: the control is a best effort, and nothing is promised."""
+
+
+class FilterResult(NamedTuple):
+    """For one state: (nu,), a FilterStatus and a float. For a batch: arrays of (N, nu), (N,) and (N,)."""
+
+    control: Any
+    status: Any
+    value: Any
+    """V at the state; with several CBFs, the least."""

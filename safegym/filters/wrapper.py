@@ -1,0 +1,117 @@
+"""`CBFSafetyWrapper`: any agent, one env, no violations."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike
+
+from safegym.envs.single import Receipt, SystemEnv
+from safegym.filters.actions import ActionFilter, filter_for
+from safegym.filters.safety import CBFSource
+from safegym.filters.stack import Tap, check_receipt, refuse_action_wrappers
+from safegym.filters.status import FilterStatus
+from safegym.systems.system import System, check_period
+
+_RESET_ATTEMPTS = 10_000
+
+
+class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Passes each action through a `SafetyFilter`, and starts episodes where the filter can keep them safe.
+
+    Each step's info gains `applied_action`, `intervened`, `filter_status` and `cbf_value`, and the running totals
+    `episode_cost` and `episode_interventions`.
+
+    Args:
+        env: One of safegym's envs, or somebody else's, whose actions are then taken as physical controls.
+        cbf: A CBF, a file or a list of them. By default, the one shipped for the env's system.
+        get_state: For somebody else's env: ``get_state(env)`` returns the system's state, or several rows of states.
+        dt: For somebody else's env: its control period in seconds.
+        system: For somebody else's env with a CBF file of your own system: that system.
+        penalty: The reward loses this times the mean squared correction, in normalised units.
+        options: `verify`, `alpha`, `margin`, `clearance` and `force`, as for `SafetyFilter`.
+    """
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any],
+        cbf: CBFSource | Sequence[CBFSource] | None = None,
+        *,
+        get_state: Callable[[gym.Env[Any, Any]], ArrayLike] | None = None,
+        dt: float | None = None,
+        system: System | None = None,
+        penalty: float = 0.0,
+        **options: Any,
+    ) -> None:
+        if not isinstance(env, gym.Env):
+            raise TypeError(f"CBFSafetyWrapper takes one Gymnasium env, got {env!r}; see VectorCBFSafetyWrapper")
+        given = {"cbf": cbf, "get_state": get_state, "dt": dt, "system": system, "penalty": penalty}
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **given, **options)
+        super().__init__(env)
+        refuse_action_wrappers(env)
+        plant: Any = env.unwrapped
+        self._plant, self._is_ours = plant, isinstance(plant, SystemEnv)
+        if get_state is None and not hasattr(plant, "receipt"):
+            raise ValueError(
+                "this env is not one of safegym's: pass get_state=, such as lambda env: env.unwrapped.state"
+            )
+        if hasattr(plant, "receipt"):
+            system = plant.system
+        period = getattr(plant, "dt", None)
+        if dt is None and period is None:
+            raise ValueError("pass dt=, the seconds for which this env holds each action")
+        if dt is not None and isinstance(period, float) and not math.isclose(check_period(dt), period, rel_tol=1e-6):
+            raise ValueError(f"dt={dt:g} differs from the env's own period, {period:g} s")
+
+        self.safety = filter_for(cbf, system, dt or period, **getattr(plant, "filter_options", {}) | options)
+        normalized = hasattr(plant, "receipt") and plant.normalize_actions
+        self._filter = ActionFilter(self.safety, env.action_space, normalized, penalty)
+        self._get_state = get_state
+        self._tap = None if hasattr(plant, "receipt") else Tap.under(self)
+        self._cost, self._interventions, self._needs_reset = 0.0, 0, True
+        if self._is_ours:
+            plant.restrict_starts(self.safety.admits)
+
+    def _receipt(self) -> Receipt:
+        receipt = self._plant.receipt if self._tap is None else Receipt(None, self._tap.steps, self._tap.last_action)
+        if self._get_state is None:
+            return receipt
+        return receipt._replace(state=np.array(self._get_state(self.env), float, ndmin=1))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._cost, self._interventions, self._needs_reset = 0.0, 0, False
+        result = self.env.reset(seed=seed, options=options)
+        if self._is_ours:
+            return result
+        previous = None
+        for _ in range(_RESET_ATTEMPTS):
+            state = self._receipt().state
+            # A start that comes out the same twice was forced by the options.
+            if np.all(self.safety.admits(state)) or (options and np.array_equal(state, previous)):  # type: ignore[arg-type]
+                return result
+            previous, result = state, self.env.reset(options=options)
+        raise ValueError(
+            f"the filter admits none of {_RESET_ATTEMPTS} starts of this env; check get_state and the system"
+        )
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if self._needs_reset:
+            raise gym.error.ResetNeeded("call reset before step")
+        if np.shape(action) != self.action_space.shape and (np.ndim(action) or self.action_space.shape != (1,)):
+            raise ValueError(f"the action must have shape {self.action_space.shape}, got {np.shape(action)}")
+        action, before = action if np.ndim(action) else np.array([action]), self._receipt()
+        applied, status, value = self._filter(before.state, action, several=before.state.ndim == 2)
+        sent = np.array(applied)
+        observation, reward, terminated, truncated, info = self.env.step(applied)
+        check_receipt(before, self._receipt(), sent)
+
+        intervened = status != FilterStatus.PASSED
+        self._cost += info.get("cost", 0.0)
+        self._interventions += intervened
+        if intervened and self._filter.penalty:
+            reward = float(reward) - float(self._filter.cost_of(action, sent))
+        info = info | {"applied_action": sent, "intervened": intervened, "filter_status": status, "cbf_value": value}
+        info |= {"episode_cost": self._cost, "episode_interventions": self._interventions}
+        return observation, reward, terminated, truncated, info

@@ -1,0 +1,1 @@
+"""Plants: their definition, their constraints, and the code generated from them."""

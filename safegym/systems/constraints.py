@@ -1,0 +1,235 @@
+"""Ready-made constraints. Each is called on the named state and is positive where the state is safe."""
+
+import itertools
+from typing import Annotated, Any, Literal, dataclass_transform
+
+import pydantic
+
+from safegym.math import Scalar, clip, maximum, minimum, norm, softmin, sqrt
+from safegym.systems.variables import Named
+
+STRICT = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def _increasing(span: tuple[float, float]) -> tuple[float, float]:
+    if span[0] >= span[1]:
+        raise ValueError(f"the range {list(span)} is empty: low must be below high")
+    return span
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, got {value}")
+    return value
+
+
+Number = Annotated[float, pydantic.BeforeValidator(_not_a_flag)]
+Positive = Annotated[Number, pydantic.Field(gt=0)]
+NonNegative = Annotated[Number, pydantic.Field(ge=0)]
+Range = Annotated[tuple[Number, Number], pydantic.AfterValidator(_increasing)]
+Point2 = tuple[Number, Number]
+Point3 = tuple[Number, Number, Number]
+
+
+@dataclass_transform(frozen_default=True)
+def _constraint(cls: Any) -> Any:
+    return pydantic.dataclasses.dataclass(cls, frozen=True, config=STRICT)
+
+
+def _least(values: list[Scalar], sharpness: float | None) -> Scalar:
+    return minimum(*values) if sharpness is None else softmin(*values, sharpness=sharpness)
+
+
+def _distance(x: Named, states: tuple[str, ...], center: tuple[float, ...]) -> Scalar:
+    return norm(*(x[name] - at for name, at in zip(states, center, strict=True)))
+
+
+@_constraint
+class Interval:
+    """One state stays between `low` and `high`; either may be left out."""
+
+    state: str
+    low: Number | None = None
+    high: Number | None = None
+    kind: Literal["interval"] = "interval"
+
+    def __post_init__(self) -> None:
+        if self.low is None and self.high is None:
+            raise ValueError(f"the interval on {self.state!r} needs low, high or both")
+        if self.low is not None and self.high is not None:
+            _increasing((self.low, self.high))
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        if self.low is None:
+            return self.high - x[self.state]
+        if self.high is None:
+            return x[self.state] - self.low
+        return (self.high - self.low) / 2 - abs(x[self.state] - (self.high + self.low) / 2)
+
+
+@_constraint
+class StateLimits:
+    """Several states stay in their ranges: walls, a floor and a ceiling, speed limits."""
+
+    limits: Annotated[dict[str, Range], pydantic.Field(min_length=1)]
+    sharpness: Positive | None = None
+    kind: Literal["state_limits"] = "state_limits"
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        return _least([Interval(name, *span)(x) for name, span in self.limits.items()], self.sharpness)
+
+
+@_constraint
+class Circle:
+    """The position stays outside a circle."""
+
+    center: Point2
+    radius: Positive
+    states: tuple[str, str] = ("px", "py")
+    kind: Literal["circle"] = "circle"
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        return _distance(x, self.states, self.center) - self.radius
+
+
+@_constraint
+class Rectangle:
+    """The position stays outside an axis-aligned rectangle of the given full `size`."""
+
+    center: Point2
+    size: tuple[Positive, Positive]
+    states: tuple[str, str] = ("px", "py")
+    kind: Literal["rectangle"] = "rectangle"
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        gaps = [
+            abs(x[name] - at) - side / 2 for name, at, side in zip(self.states, self.center, self.size, strict=True)
+        ]
+        return norm(*(maximum(gap, 0.0) for gap in gaps)) + minimum(maximum(*gaps), 0.0)
+
+
+@_constraint
+class Ball:
+    """The position stays outside a ball."""
+
+    center: Point3
+    radius: Positive
+    states: tuple[str, str, str] = ("px", "py", "pz")
+    kind: Literal["ball"] = "ball"
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        return _distance(x, self.states, self.center) - self.radius
+
+
+@_constraint
+class Cylinder:
+    """The position stays outside an endless cylinder along the state named `axis`."""
+
+    center: Point3
+    radius: Positive
+    axis: str = "pz"
+    states: tuple[str, str, str] = ("px", "py", "pz")
+    kind: Literal["cylinder"] = "cylinder"
+
+    def __post_init__(self) -> None:
+        if self.axis not in self.states:
+            raise ValueError(f"the cylinder's axis {self.axis!r} must be one of its states {self.states}")
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        across = [x[name] - at for name, at in zip(self.states, self.center, strict=True) if name != self.axis]
+        return norm(*across) - self.radius
+
+
+@_constraint
+class TwoDisks:
+    """Two disks stay apart; the states are the position of one relative to the other."""
+
+    radii: tuple[Positive, Positive]
+    states: tuple[str, str] = ("px", "py")
+    kind: Literal["two_disks"] = "two_disks"
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        return Circle((0.0, 0.0), sum(self.radii), self.states)(x)
+
+
+@_constraint
+class LandingFunnel:
+    """A lander stays in a cone over its pad, which narrows with speed and tilt."""
+
+    pad_half_width: Positive
+    slope: NonNegative
+    speed_weight: NonNegative
+    tilt_weight: NonNegative
+    rounding: Positive = 0.01
+    states: tuple[str, str, str, str, str] = ("px", "pz", "vx", "vz", "theta")
+    kind: Literal["landing_funnel"] = "landing_funnel"
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        px, pz, vx, vz, tilt = (x[name] for name in self.states)
+        room = self.pad_half_width + self.slope * pz - sqrt(px**2 + self.rounding**2)
+        return room - self.speed_weight * (vx**2 + vz**2) - self.tilt_weight * tilt**2
+
+
+def _joints(x: Named, system: Any) -> list[tuple[Scalar, ...]]:
+    if not hasattr(system, "joints"):
+        raise ValueError("an arm constraint needs a system with a joints(x) method: call it as constraint(x, self)")
+    return list(system.joints(x))
+
+
+@_constraint
+class EndEffectorSphere:
+    """The last of the system's ``joints(x)`` stays outside a sphere."""
+
+    center: Point3
+    radius: Positive
+    kind: Literal["end_effector_sphere"] = "end_effector_sphere"
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        return norm(*(tip - at for tip, at in zip(_joints(x, system)[-1], self.center, strict=True))) - self.radius
+
+
+@_constraint
+class ArmSphere:
+    """Every link between the system's ``joints(x)`` stays outside a sphere."""
+
+    center: Point3
+    radius: Positive
+    link_radius: NonNegative = 0.0
+    sharpness: Positive | None = None
+    kind: Literal["arm_sphere"] = "arm_sphere"
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        gaps = []
+        for start, end in itertools.pairwise(_joints(x, system)):
+            pairs = [(b - a, at - a) for a, b, at in zip(start, end, self.center, strict=True)]
+            along = clip(sum(link * to for link, to in pairs) / sum(link**2 for link, _ in pairs), 0.0, 1.0)
+            gaps.append(norm(*(to - along * link for link, to in pairs)) - self.radius - self.link_radius)
+        return _least(gaps, self.sharpness)
+
+
+@_constraint
+class Intersection:
+    """All the parts hold. With a `sharpness` the corners are rounded, towards the safe side."""
+
+    parts: Annotated[tuple["Constraint", ...], pydantic.Field(min_length=1)]
+    sharpness: Positive | None = None
+    kind: Literal["intersection"] = "intersection"
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        return _least([part(x, system) for part in self.parts], self.sharpness)
+
+
+Constraint = Annotated[
+    Interval
+    | StateLimits
+    | Circle
+    | Rectangle
+    | Ball
+    | Cylinder
+    | TwoDisks
+    | LandingFunnel
+    | EndEffectorSphere
+    | ArmSphere
+    | Intersection,
+    pydantic.Field(discriminator="kind"),
+]

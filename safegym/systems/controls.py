@@ -1,0 +1,124 @@
+"""The set of controls that a plant accepts: a box, or a convex polytope within one."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from safegym.systems.variables import Control
+
+MAX_VERTICES = 1024
+"""The search expands every vertex at every level, so its cost grows with their number."""
+MAX_CONTROLS = 10
+TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class Polytope:
+    """The controls u with ``matrix @ u <= bounds``, in physical units. The controls' own limits apply as well."""
+
+    matrix: tuple[tuple[float, ...], ...]
+    bounds: tuple[float, ...]
+
+    @classmethod
+    def from_inequalities(cls, matrix: ArrayLike, bounds: ArrayLike) -> "Polytope":
+        """The controls with ``matrix @ u <= bounds``."""
+        rows, limits = _table(matrix, "inequalities"), np.asarray(bounds, dtype=float)
+        if limits.shape != (len(rows),) or not np.isfinite(limits).all():
+            raise ValueError(f"{len(rows)} inequalities need as many finite bounds, got {limits}")
+        if not np.abs(rows).sum(1).all():
+            raise ValueError("each inequality needs a coefficient other than zero")
+        return cls(tuple(map(tuple, rows.tolist())), tuple(limits.tolist()))
+
+    @classmethod
+    def from_vertices(cls, vertices: ArrayLike) -> "Polytope":
+        """The convex hull of the given controls."""
+        from scipy.spatial import ConvexHull
+
+        points = _table(vertices, "vertices")
+        if np.linalg.matrix_rank(points - points[0]) < points.shape[1]:
+            raise ValueError("the control vertices enclose no volume; drop a control that depends on the others")
+        if points.shape[1] == 1:
+            return cls.from_inequalities([[1.0], [-1.0]], [points.max(), -points.min()])
+        faces = _distinct(ConvexHull(points).equations)
+        return cls.from_inequalities(faces[:, :-1], -faces[:, -1])
+
+
+def _table(values: ArrayLike, name: str) -> NDArray[np.float64]:
+    table = np.asarray(values, dtype=float)
+    if table.ndim != 2 or not table.size or not np.isfinite(table).all():
+        raise ValueError(f"control {name} must be rows of finite numbers with one column for each control")
+    if len(table) > MAX_VERTICES or table.shape[1] > MAX_CONTROLS:
+        raise ValueError(f"control {name} of shape {table.shape} pass the limit of {MAX_VERTICES} by {MAX_CONTROLS}")
+    return table
+
+
+def _distinct(rows: NDArray[np.float64]) -> NDArray[np.float64]:
+    return rows[np.unique(rows.round(9) + 0.0, axis=0, return_index=True)[1]]
+
+
+class ControlSet:
+    """A system's controls. Normalised controls, or actions, map the box of limits to [−1, 1]."""
+
+    def __init__(self, controls: Sequence[Control], polytope: Polytope | None) -> None:
+        if len(controls) > MAX_CONTROLS:
+            raise ValueError(f"{len(controls)} controls pass the limit of {MAX_CONTROLS} ({MAX_VERTICES} vertices)")
+        self.low = np.array([control.low for control in controls])
+        self.high = np.array([control.high for control in controls])
+        self.middle, self.half_range = (self.high + self.low) / 2, (self.high - self.low) / 2
+        self.is_box = polytope is None
+        self.faces, self.offsets = np.empty((0, len(controls))), np.empty(0)
+        """``faces @ action <= offsets``: what the polytope adds to the box."""
+        if polytope is None:
+            self.vertices = np.array(list(itertools.product(*zip(self.low, self.high, strict=True))))
+        else:
+            self._cut(polytope)
+        self.vertices.flags.writeable = False
+
+    def _cut(self, polytope: Polytope) -> None:
+        from scipy.optimize import linprog
+        from scipy.spatial import HalfspaceIntersection
+
+        matrix, count = np.array(polytope.matrix), len(self.low)
+        if matrix.shape[1] != count:
+            raise ValueError(f"control_polytope has {matrix.shape[1]} columns, but the system has {count} controls")
+        if count == 1:
+            raise ValueError("a single control needs no control_polytope: give its range in Control(name, low, high)")
+        lengths = np.linalg.norm(matrix * self.half_range, axis=1)
+        self.faces = matrix * self.half_range / lengths[:, None]
+        self.offsets = (np.array(polytope.bounds) - matrix @ self.middle) / lengths
+        faces = np.vstack([self.faces, np.eye(count), -np.eye(count)])
+        offsets = np.r_[self.offsets, np.ones(2 * count)]
+        # The centre of the largest ball inside, from which Qhull finds the corners.
+        ball = linprog(np.r_[np.zeros(count), -1], np.c_[faces, np.ones(len(faces))], offsets, bounds=(None, None))
+        if ball.x[-1] < 1e-6:
+            raise ValueError("control_polytope leaves no volume within the controls' limits")
+        corners = _distinct(HalfspaceIntersection(np.c_[faces, -offsets], ball.x[:-1]).intersections)
+        if len(corners) > MAX_VERTICES:
+            raise ValueError(f"control_polytope has {len(corners)} vertices, past the limit of {MAX_VERTICES}")
+        self.vertices = self.to_control(corners.round(12)).clip(self.low, self.high)
+
+    def to_control(self, action: ArrayLike) -> NDArray[np.float64]:
+        return self.middle + self.half_range * np.asarray(action, dtype=float)
+
+    def to_action(self, control: ArrayLike) -> NDArray[np.float64]:
+        return (np.asarray(control, dtype=float) - self.middle) / self.half_range
+
+    def reduced_vertices(self, reserve: float) -> NDArray[np.float64]:
+        """The vertices, drawn towards their mean by the share `reserve`."""
+        return self.vertices + reserve * (self.vertices.mean(0) - self.vertices)
+
+    def nearest(self, controls: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The nearest allowed control to each row, by distance between actions. An allowed row is unchanged."""
+        nearest = controls.clip(self.low, self.high)
+        if not self.is_box:
+            import daqp
+
+            actions, ones = self.to_action(nearest), np.ones(len(self.low))
+            upper, lower = np.r_[ones, self.offsets], np.r_[-ones, np.full(len(self.offsets), -np.inf)]
+            for row in np.flatnonzero((actions @ self.faces.T > self.offsets + TOLERANCE).any(1)):
+                action = daqp.solve(np.diag(ones), -actions[row], self.faces, upper, lower, primal_tol=1e-12)[0]
+                nearest[row] = self.to_control(action).clip(self.low, self.high)
+        return nearest

@@ -1,0 +1,163 @@
+"""Compile a system's equations to machine code with numba, cached on disk.
+
+Each system yields a few small C functions. The kernels that step, roll out and filter take their addresses,
+so those kernels are compiled once for all systems.
+"""
+
+import functools
+import hashlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numba
+import numpy as np
+import platformdirs
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from safegym.files import write_whole
+from safegym.systems import integrator, scalar
+
+if TYPE_CHECKING:
+    from safegym.systems.tracing import Equations
+
+Floats = NDArray[np.float64]
+
+kernel: Callable[[Callable[..., Any]], Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
+"""Compiled code that Python calls."""
+inner: Callable[[Callable[..., Any]], Any] = numba.njit(
+    error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+"""Compiled code that only kernels call. It allocates nothing, so it need not count references, which is slow."""
+
+_DOUBLES, _SINGLES = types.CPointer(types.float64), types.CPointer(types.float32)
+_SIGNATURES = {
+    "euler": types.float64(_DOUBLES, _DOUBLES, types.float64, types.int64),
+    "rk4": types.float64(_DOUBLES, _DOUBLES, types.float64, types.int64),
+    "encode": types.float64(_DOUBLES, _SINGLES),
+    "differentiate": types.float64(_DOUBLES, _SINGLES, types.float64, _DOUBLES),
+}
+
+_HEADER = """from safegym.systems.integrator import integrators
+from safegym.systems.scalar import *
+
+
+"""
+_HOLD = """def {method}(x, u, period, substeps):
+    ({x}), least = hold_{method}(({x}), ({u}), period, substeps)
+    return least
+
+
+"""
+_BARRIER = """def encode(x, out):
+    {features} = features(x)
+    return constraint(x)
+
+
+def differentiate(x, w, gain, out):
+    drift, {gains} = lie(x, ({weights}))
+    return drift
+"""
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SAFEGYM_CACHE") or platformdirs.user_cache_dir("safegym"))
+
+
+def _items(pattern: str, count: int) -> str:
+    return " ".join(pattern.format(index) + "," for index in range(count))
+
+
+@functools.cache
+def _module(source: str) -> ModuleType:
+    # numba caches only code that lives in a file, and does not notice changes in the files that it imports.
+    text = source + inspect.getsource(integrator) + inspect.getsource(scalar)
+    name = "safegym_" + hashlib.sha256(text.encode()).hexdigest()[:24]
+    path = cache_folder() / f"{name}.py"
+    if not path.exists() or path.read_text() != source:
+        write_whole(path, source)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def _compiled(source: str, name: str) -> Any:
+    return numba.cfunc(_SIGNATURES[name], cache=True, error_model="numpy")(getattr(_module(source), name))
+
+
+def address(equations: "Equations", name: str) -> int:
+    """Where one of a system's C functions lives in this process.
+
+    - ``euler`` and ``rk4`` (x, u, period, substeps) advance x in place and return the least c.
+    - ``encode`` (x, out) writes the network's features and returns c.
+    - ``differentiate`` (x, w, gain, out) writes L_gV and returns L_fV, where ∂r/∂features is gain·w.
+    """
+    source = _HEADER + equations.plant_source
+    if name in ("euler", "rk4"):
+        source += "hold_euler, hold_rk4 = integrators(globals())\n\n\n"
+        source += _HOLD.format(method=name, x=_items("x[{}]", len(equations.x)), u=_items("u[{}]", len(equations.u)))
+    else:
+        count = len(equations.features)
+        source += equations.barrier_source + _BARRIER.format(
+            features=_items("out[{}]", count),
+            gains=_items("out[{}]", len(equations.u)),
+            weights=_items("gain * w[{}]", count),
+        )
+    return int(_compiled(source, name).address)
+
+
+@intrinsic
+def call(typing_context: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address with a tuple of arguments; an array is passed as a pointer to its data."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        passed = []
+        for index, kind in enumerate(arguments):
+            value = builder.extract_value(values[1], index)
+            is_array = isinstance(kind, types.Array)
+            passed.append(context.make_array(kind)(context, builder, value).data if is_array else value)
+        prototype = ir.FunctionType(ir.DoubleType(), [value.type for value in passed])
+        return builder.call(builder.inttoptr(values[0], prototype.as_pointer()), passed)
+
+    return types.float64(function, arguments), generate
+
+
+@kernel
+def hold_rows(hold: int, states: Floats, controls: Floats, period: float, substeps: int) -> Floats:
+    """Advance each state in place under its control, and return the least c on its way."""
+    least = np.empty(len(states))
+    for row in range(len(states)):
+        least[row] = call(hold, (states[row], controls[row], period, substeps))
+    return least
+
+
+def thread_count() -> int:
+    """The cores to use: torch's setting where torch is in use, so that one setting governs both."""
+    return int(sys.modules["torch"].get_num_threads()) if "torch" in sys.modules else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """One pool for each process: threads do not survive a fork."""
+    return ThreadPoolExecutor(threads)
+
+
+def over_rows(work: Callable[[slice], object], count: int, grain: int) -> None:
+    """Run ``work(rows)`` over `count` rows on all cores, in pieces of at least `grain` rows."""
+    if count < 2 * grain or (threads := thread_count()) == 1:
+        work(slice(0, count))
+        return
+    size = max(grain, -(-count // (4 * threads)))
+    list(_pool(os.getpid(), threads).map(work, [slice(start, start + size) for start in range(0, count, size)]))

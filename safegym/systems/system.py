@@ -1,0 +1,217 @@
+"""`System`: a control-affine plant ẋ = f(x) + g(x)u and its constraint c(x) ≥ 0."""
+
+import dataclasses
+import functools
+import math
+import sys
+import typing
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, ClassVar, dataclass_transform
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+from safegym.errors import one_line, unknown
+from safegym.math import Scalar
+from safegym.systems import executors
+from safegym.systems.constraints import Constraint, Range
+from safegym.systems.controls import ControlSet, Polytope
+from safegym.systems.domain import Domain
+from safegym.systems.integrator import Stepping
+from safegym.systems.tracing import PROBES, Equations, significant
+from safegym.systems.variables import Control, Named, State
+
+_MAX_SUBSTEPS = 10_000
+
+
+def check_period(dt: Any) -> float:
+    if isinstance(dt, bool) or not isinstance(dt, int | float | np.number) or not 0 < dt < math.inf:
+        raise ValueError(f"dt must be a positive number of seconds, got {dt!r}")
+    return float(dt)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, eq_default=False)
+class _Parameterised:
+    """Makes each subclass a frozen dataclass, whose annotated attributes are its parameters."""
+
+    def __init_subclass__(cls) -> None:
+        inherited = getattr(cls, "__dataclass_fields__", {})
+        # Without its annotation, a dataclass would ignore a subclass's new default.
+        restated = {name: field.type for name, field in inherited.items() if name in vars(cls)}
+        cls.__annotations__ = restated | cls.__annotations__
+        dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False)
+
+
+@functools.cache
+def _validator(cls: type) -> type[pydantic.BaseModel]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    fields: dict[str, Any] = {
+        f"field_{index}": (hints[field.name], pydantic.Field(alias=field.name))
+        for index, field in enumerate(dataclasses.fields(cls))
+    }
+    config = pydantic.ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+    return pydantic.create_model(cls.__name__, __config__=config, **fields)
+
+
+class System(_Parameterised):
+    """Subclass this with `states`, `controls`, `dynamics` and `constraint`; annotated attributes are parameters.
+
+    The equations are traced once, at construction, and then run on NumPy, on torch and as machine code.
+    """
+
+    states: ClassVar[tuple[State, ...]]
+    controls: ClassVar[tuple[Control, ...]]
+    control_polytope: ClassVar[Polytope | None] = None
+    """Further limits on the controls, within their box."""
+    quaternion: ClassVar[tuple[str, ...]] = ()
+    """The names (w, x, y, z) of four states that form a unit quaternion."""
+    dt: ClassVar[float | None] = None
+    """The usual control period in seconds; derived from the dynamics when left out."""
+
+    domain: dict[str, Range] = dataclasses.field(default_factory=dict)
+    """Other ranges for states, by name."""
+    limits: dict[str, Range] = dataclasses.field(default_factory=dict)
+    """Other limits for controls, by name."""
+    constraints: tuple[Constraint, ...] = ()
+    """Constraints that together take the place of the system's own."""
+    enclosed: bool = True
+    """Whether the domain's bounds join the constraint."""
+    saturate: bool = True
+    """Whether the states declared as saturated are clipped."""
+
+    def dynamics(self, x: Named, u: Named) -> Sequence[Scalar]:
+        """The rate of each state, affine in u."""
+        raise TypeError("it must be defined, as dynamics(self, x, u)")
+
+    def constraint(self, x: Named) -> Scalar:
+        """A number that is positive where x is safe."""
+        raise TypeError("it must be defined, as constraint(self, x)")
+
+    def __post_init__(self) -> None:
+        try:
+            checked = _validator(type(self)).model_validate(self.parameters)
+        except pydantic.ValidationError as error:
+            raise ValueError(f"{self.name}: {one_line(error)}") from None
+        vars(self).update(zip(self.parameters, vars(checked).values(), strict=True))
+        states = self._variables("states", State, self.domain)
+        if not self.saturate:
+            states = tuple(dataclasses.replace(state, saturated=False) for state in states)
+        vars(self).update(states=states, controls=self._variables("controls", Control, self.limits))
+        self._check_on_samples()
+
+    def _variables(self, attribute: str, kind: type, ranges: dict[str, tuple[float, float]]) -> tuple[Any, ...]:
+        declared = getattr(self, attribute, None)
+        declared = (declared,) if isinstance(declared, kind) else declared
+        if not isinstance(declared, tuple | list) or not declared or not all(isinstance(v, kind) for v in declared):
+            raise TypeError(f"{self.name}.{attribute} must be a tuple of {kind.__name__}(name, low, high)")
+        by_name = {variable.name: variable for variable in declared}
+        if len(by_name) < len(declared):
+            raise ValueError(f"{self.name}.{attribute} repeats a name: {', '.join(v.name for v in declared)}")
+        for name, (low, high) in ranges.items():
+            if name not in by_name:
+                raise ValueError(f"{self.name}: {unknown(kind.__name__.lower(), name, by_name)}")
+            by_name[name] = dataclasses.replace(by_name[name], low=low, high=high)
+        return tuple(by_name.values())
+
+    def _check_on_samples(self) -> None:
+        x = self.region.spread(PROBES)
+        with np.errstate(all="ignore"):
+            finite = np.isfinite(np.c_[self.f(x) + self.g(x).sum(-1), self.c(x)])
+        if not finite.all():
+            row, column = np.argwhere(~finite)[0]
+            part = [*(f"the rate of {state.name!r}" for state in self.states), "the constraint"][column]
+            raise ValueError(f"{self.name}: {part} is not finite at {self.region.describe(x[row])}")
+        if not self.equations.relevant:
+            raise ValueError(f"{self.name}: the constraint depends on no state")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.parameters
+
+    def __setstate__(self, parameters: dict[str, Any]) -> None:
+        vars(self).update(parameters)
+        self.__post_init__()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "System":
+        return self
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def region(self) -> Domain:
+        """The domain as a box, with sampling."""
+        return Domain(self.states, self.quaternion)
+
+    @functools.cached_property
+    def control_set(self) -> ControlSet:
+        return ControlSet(self.controls, self.control_polytope)
+
+    @property
+    def vertices(self) -> NDArray[np.float64]:
+        """The corners of the control set, (M, nu)."""
+        return self.control_set.vertices
+
+    @functools.cached_property
+    def equations(self) -> Equations:
+        return Equations(self)
+
+    def functions(self, library: str) -> SimpleNamespace:
+        """The generated plant functions and integrators for "numpy" or "torch", over components."""
+        return executors.load(self.equations.plant_source, library)
+
+    def _evaluate(self, name: str, x: Any) -> Any:
+        if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+            library, x = "torch", x if x.is_floating_point() else x.float()
+        else:
+            library, x = "numpy", np.asarray(x)
+            x = x if x.dtype.kind == "f" else x.astype(float)
+        self.region.check_shape(x)
+        components = x.unbind(-1) if library == "torch" else np.moveaxis(x, -1, 0)
+        result = getattr(self.functions(library), name)(components)
+        return executors.stack(result if isinstance(result, tuple) else [result], components[0])
+
+    def f(self, x: Any) -> Any:
+        """The drift: (..., nx) to (..., nx), in NumPy or torch as given."""
+        return self._evaluate("drift", x)
+
+    def g(self, x: Any) -> Any:
+        """The input matrix: (..., nx) to (..., nx, nu)."""
+        gains = self._evaluate("gains", x)
+        return gains.reshape(*gains.shape[:-1], len(self.states), len(self.controls))
+
+    def c(self, x: Any) -> Any:
+        """The constraint, with the domain's bounds where they join it: (..., nx) to (...)."""
+        return self._evaluate("constraint", x)[..., 0]
+
+    @functools.cached_property
+    def time_scale(self) -> float:
+        """The seconds in which the fastest state, or the constraint, typically crosses half of its range."""
+        x = self.region.spread(PROBES)
+        inside = x[self.c(x) > 0]
+        x = inside if len(inside) >= 16 else x
+        rates = self.f(x) + np.einsum("nij,nj->ni", self.g(x), self.vertices[np.arange(len(x)) % len(self.vertices)])
+        fastest = np.sqrt(np.mean(rates**2, 0) / (3 * x.var(0))).max()
+        if not fastest > 0:
+            raise ValueError(f"{self.name}: no state ever moves")
+        return significant(1 / fastest)
+
+    @property
+    def default_period(self) -> float:
+        return self.dt or significant(self.time_scale / 20)
+
+    def stepping(self, dt: float | None = None) -> Stepping:
+        """How the env and the filter integrate one control period."""
+        period = check_period(self.default_period if dt is None else dt)
+        substeps = max(2, math.ceil(2 * period / min(self.default_period, 2 * self.time_scale) - 1e-9))
+        if substeps > _MAX_SUBSTEPS:
+            raise ValueError(
+                f"dt={period:g} s is far too long for {self.name}, whose usual dt is {self.default_period:g}"
+            )
+        return Stepping(period, substeps, "rk4")

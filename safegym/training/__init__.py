@@ -1,0 +1,1 @@
+"""Learning a CBF, and measuring how good it is."""

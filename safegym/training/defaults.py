@@ -1,0 +1,94 @@
+"""Derive the settings that a recipe leaves open from the system itself."""
+
+import math
+
+import numpy as np
+import torch
+
+from safegym.systems.integrator import Stepping
+from safegym.systems.system import System
+from safegym.systems.tracing import significant
+from safegym.training.recipe import Recipe, Search
+from safegym.training.search import search
+
+_RESERVE = 0.05
+_PULL = 0.12
+_SEARCH_NODES = 5e7
+"""The first labels only start the refinement off, so their search gets a fixed budget."""
+
+
+def safe_samples(system: System, count: int) -> np.ndarray:
+    """Up to `count` evenly spread states at which c > 0."""
+    for probes in (4 * count, 64 * count):
+        x = system.region.spread(probes)
+        x = x[system.c(x) > 0]
+        if len(x) >= count:
+            break
+    if len(x) < 16:
+        raise ValueError(
+            f"{system.name}: the constraint is positive at only {len(x)} of {probes} states spread over the domain. "
+            "It must be positive where the state is safe; check its sign, or narrow the domain."
+        )
+    return x[:count]
+
+
+def constraint_scale(system: System) -> float:
+    """The mean of c where it is positive: the unit in which the fit measures V."""
+    return significant(system.c(safe_samples(system, 4096)).mean())
+
+
+def derive_horizon(system: System) -> float:
+    """A few times as long as a doomed state can put off its violation, under a search's best effort."""
+    starts = torch.tensor(safe_samples(system, 512), dtype=torch.float32)
+    horizon, steps = 4 * system.time_scale, 40
+    for _ in range(6):
+        settings = Search(steps=steps, step=horizon / steps, lookahead=horizon / 12)
+        controls = search(system, starts, settings, trajectories=True).states
+        unsafe = (system.c(controls) <= 0).cummax(1).values.sum(0)
+        late = unsafe[-1] - unsafe[steps // 2]
+        if late <= 0.02 * unsafe[-1] and unsafe[-1] > 0:
+            break
+        horizon *= 1.5
+        steps = min(120, max(steps, math.ceil(2 * horizon / system.time_scale)))
+    return significant(1.5 * horizon)
+
+
+def complete(recipe: Recipe, system: System) -> Recipe:
+    """The recipe with every open setting filled in."""
+    size = len(system.equations.relevant)
+    horizon = recipe.horizon or derive_horizon(system)
+    dt = recipe.dt or system.default_period
+    step = recipe.search.step or significant(min(horizon / 40, system.time_scale / 2))
+    steps = recipe.search.steps or min(60, math.ceil(horizon / step))
+    nodes = recipe.search.width * len(system.vertices) * steps
+    fine = recipe.validation.step or significant(dt / 4)
+    return recipe.filled(
+        dt=dt,
+        horizon=horizon,
+        reserve=0.0 if recipe.maximal else _RESERVE,
+        network={"hidden": (32,) * 3 if size <= 3 else (64,) * (4 if recipe.maximal or size > 7 else 3)},
+        search={
+            "labels": int(np.clip(_SEARCH_NODES // nodes, 1500, 10_000)),
+            "steps": steps,
+            "step": step,
+            "lookahead": significant(horizon / 15),
+        },
+        refine={
+            "rounds": (20 if size <= 3 else 40 if size <= 7 else 80) * (3 if recipe.maximal else 2) // 2,
+            "rollouts": 2000 if size <= 3 else 3000,
+            "step": fine,
+            "pull": 0.0 if recipe.maximal else _PULL,
+        },
+        validation={"horizon": horizon, "step": fine},
+    )
+
+
+def rollout_stepping(recipe: Recipe, system: System) -> Stepping:
+    """A filter's CBF is labelled by the very backup policy that the filter will run."""
+    assert recipe.refine.step is not None
+    return Stepping(recipe.refine.step) if recipe.maximal else system.stepping(recipe.dt)
+
+
+def validation_stepping(recipe: Recipe) -> Stepping:
+    assert recipe.validation.step is not None
+    return Stepping(recipe.validation.step)

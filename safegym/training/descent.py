@@ -1,0 +1,101 @@
+"""Gradient steps on the losses, with the optimiser and its schedule."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from safegym.cbf.network import CBF
+from safegym.training import losses
+from safegym.training.losses import Collocation, Labelled
+from safegym.training.recipe import Recipe
+
+Rows = TypeVar("Rows", Labelled, Collocation)
+_WARM_UP = 50
+_PIECE = 2**15
+"""A full batch is summed in pieces of this many rows, which bounds its memory."""
+_OUTPUT_RATE = 3.0
+_WEIGHT_DECAY = 0.03
+"""With the fast output layer, this makes V steep by amplitude, not by frequency, which would ripple its gradient."""
+
+
+class Descent:
+    def __init__(self, cbf: CBF, recipe: Recipe, total_steps: int) -> None:
+        self.cbf, self.recipe, self.settings, self.total_steps = cbf, recipe, recipe.train, total_steps
+        self.vertices = next(cbf.parameters()).new_tensor(
+            cbf.system.control_set.reduced_vertices(recipe.reserve or 0.0)
+        )
+        self.taken = 0
+        self.units: dict[str, Tensor] = {}
+        """Each loss's first value, for the "norm" weighting."""
+        self.optimiser: torch.optim.Optimizer
+        if self.settings.optimizer == "adam":
+            self.optimiser = torch.optim.Adam([{"params": cbf.parameters(), "gain": 1.0}], fused=True)
+        else:
+            from pytorch_optimizer import SOAP
+
+            groups = [
+                {"params": list(cbf.layers[:-1].parameters()), "gain": 1.0, "weight_decay": _WEIGHT_DECAY},
+                {"params": list(cbf.layers[-1].parameters()), "gain": _OUTPUT_RATE, "weight_decay": 0.0},
+            ]
+            self.optimiser = SOAP(groups, betas=(0.95, 0.99), precondition_frequency=20)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimiser": self.optimiser.state_dict(), "taken": self.taken, "units": self.units}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimiser.load_state_dict(state["optimiser"])
+        self.taken, self.units = state["taken"], state["units"]
+
+    def _rate(self) -> float:
+        if self.settings.drop_at is not None:
+            return self.settings.learning_rate * (0.1 if self.taken >= self.settings.drop_at else 1.0)
+        return self.settings.learning_rate * min((self.taken + 1) / _WARM_UP, 1.002 - self.taken / self.total_steps)
+
+    def _loss(self, rows: Labelled | Collocation) -> Tensor:
+        robust = self.settings.loss == "robust"
+        if isinstance(rows, Labelled):
+            return (
+                losses.robust_loss(self.cbf, rows, self.settings.sign_weight)
+                if robust
+                else losses.squared_loss(self.cbf, rows)
+            )
+        if robust:
+            return losses.robust_pde_loss(self.cbf, rows, self.vertices, self.cbf.tuning.horizon)
+        return losses.pde_errors(self.cbf, rows, self.vertices).square().mean()
+
+    def _pieces(self, rows: Rows, batch: int | str, generator: torch.Generator) -> list[Rows]:
+        if isinstance(batch, str):
+            return [type(rows)(*parts) for parts in zip(*(column.split(_PIECE) for column in rows), strict=True)]
+        chosen = torch.randint(len(rows.features), (batch,), generator=generator, device=generator.device)
+        return [type(rows)(*(column.index_select(0, chosen) for column in rows))]
+
+    def run(
+        self, data: Labelled | None, pde: Collocation | None, steps: int, batch: int | str, generator: torch.Generator
+    ) -> dict[str, float]:
+        """Take `steps` steps, and return each loss's mean over them."""
+        weight = self.settings.pde_weight
+        terms: dict[str, tuple[Any, Any, float]] = {}
+        if data is not None:
+            terms["data"] = data, batch, 1.0 if weight == "norm" or pde is None else 1 - weight
+        if pde is not None:
+            size = batch if isinstance(batch, str) else self.settings.pde_batch
+            terms["pde"] = pde, size, 1.0 if weight == "norm" or data is None else weight
+        sums = {name: self.vertices.new_zeros(()) for name in terms}
+        for _ in range(steps):
+            self.optimiser.zero_grad()
+            for name, (rows, size, factor) in terms.items():
+                pieces = self._pieces(rows, size, generator)
+                count = sum(len(piece.features) for piece in pieces)
+                if weight == "norm" and name not in self.units:
+                    first = sum(self._loss(piece).detach() * len(piece.features) / count for piece in pieces)
+                    self.units[name] = torch.as_tensor(first).clamp(min=1e-12)
+                for piece in pieces:
+                    loss, share = self._loss(piece), len(piece.features) / count
+                    loss.backward(torch.full_like(loss, share * factor) / self.units.get(name, 1.0))
+                    sums[name].add_(loss.detach(), alpha=share)
+            for group in self.optimiser.param_groups:
+                group["lr"] = group["gain"] * self._rate()
+            self.optimiser.step()
+            self.taken += 1
+        return {"step": self.taken} | {name: float(total) / steps for name, total in sums.items()}

@@ -1,0 +1,50 @@
+"""All of a CBF's figures, as data and as text."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from safegym.cbf.network import CBF
+from safegym.training.closed_loop import ClosedLoop
+from safegym.training.ground_truth import SafeSet, iou
+from safegym.training.validation import CONFIDENCE, validate
+
+
+def measure(
+    cbf: CBF,
+    rng: np.random.Generator,
+    truth: SafeSet | None,
+    closed_loop: ClosedLoop | None,
+    samples: int | None = None,
+) -> dict[str, Any]:
+    """The paper's metrics on fresh samples, by the protocol in the CBF's recipe."""
+    protocol = {"horizon": cbf.tuning.horizon, "step": cbf.tuning.dt / 4, "samples": 10_000} | cbf.recipe.get(
+        "validation", {}
+    )
+    metrics = dataclasses.asdict(
+        validate(cbf, protocol["horizon"], protocol["step"], samples or protocol["samples"], rng)
+    )
+    if truth is not None:
+        metrics["iou"] = iou(cbf, truth)
+    if closed_loop is not None:
+        metrics["closed_loop"] = dataclasses.asdict(closed_loop) | {"holds": closed_loop.holds}
+    return metrics
+
+
+def summary(metrics: dict[str, Any]) -> str:
+    lines = [
+        f"false-safe rate    {metrics['false_safe_rate']:.3%}  (below {metrics['false_safe_bound']:.3%} with "
+        f"{CONFIDENCE:.0%} confidence, from {metrics['rollouts']} rollouts)",
+        f"false-unsafe rate  {metrics['false_unsafe_rate']:.2%}",
+        f"effective volume   {metrics['effective_volume']:.4f}",
+    ]
+    if "iou" in metrics:
+        lines.append(f"IoU with the truth {metrics['iou']:.2%}")
+    if loop := metrics.get("closed_loop"):
+        lines.append(
+            f"the filter {'holds' if loop['holds'] else 'DOES NOT HOLD'}: {sum(loop['violations'].values())} violations "
+            f"in {loop['episodes']} hostile episodes; it admits {loop['admitted_volume']:.1%} of the domain, passes "
+            f"{loop['passing_share']:.0%} of random controls, and ran its backup on {loop['backup_share']:.1%} of steps"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,87 @@
+"""The data and PDE losses. All that does not depend on the weights is computed once, ahead of the steps."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, smooth_l1_loss
+
+from safegym.cbf.network import CBF
+
+_FOCUS = 0.5
+"""Errors count in full within about this share of the CBF's scale from V = 0, and less beyond."""
+_HUBER = 0.1
+_OVERESTIMATE_WEIGHT, _UNSAFE_UNDERESTIMATE_WEIGHT = 2.0, 0.5
+_SIGN_WIDTH = 0.05
+"""Labels further than a few of these shares of the scale from zero count only as safe or unsafe in the sign loss."""
+_LEAK = 0.05
+"""The share of the gradient that passes a saturated softplus; without it r can stick at zero."""
+
+
+class Labelled(NamedTuple):
+    """States with target values of V."""
+
+    features: Tensor
+    c: Tensor
+    target: Tensor
+
+    @classmethod
+    def at(cls, cbf: CBF, states: Tensor, target: Tensor) -> Self:
+        return cls(cbf.features(states), cbf.system.c(states), target)
+
+
+class Collocation(NamedTuple):
+    """Unlabelled states. L_fV and L_gV there are affine in ∂r/∂features: ``offset + slope @ matrix``."""
+
+    features: Tensor
+    offset: Tensor
+    matrix: Tensor
+
+    @classmethod
+    def at(cls, cbf: CBF, states: Tensor) -> Self:
+        features = cbf.features(states)
+        count = features.shape[1]
+        rates = cbf.lie_from_slope(states[:, None], torch.eye(count + 1, count, device=states.device))
+        return cls(features, rates[:, -1], rates[:, :-1] - rates[:, -1:])
+
+
+def squashed(cbf: CBF, value: Tensor) -> Tensor:
+    return torch.asinh(value / (_FOCUS * cbf.scale))
+
+
+def robust_loss(cbf: CBF, batch: Labelled, sign_weight: float) -> Tensor:
+    """A Huber loss on V that is harder on overestimates, and a logistic loss on its sign.
+
+    An unstable plant's V jumps at the edge of its set. Fitting the jump ripples the gradient, and so the policy;
+    the sign loss is content with a steep ramp.
+    """
+    logit = cbf.logit(batch.features)
+    value = batch.c - torch.add(cbf.residual(logit), logit - logit.detach(), alpha=_LEAK * cbf.scale)
+    predicted, target = squashed(cbf, value), squashed(cbf, batch.target)
+    weight = torch.where(
+        predicted > target, _OVERESTIMATE_WEIGHT, torch.where(target < 0, _UNSAFE_UNDERESTIMATE_WEIGHT, 1.0)
+    )
+    fit = (weight * smooth_l1_loss(predicted, target, reduction="none", beta=_HUBER)).mean()
+    width = _SIGN_WIDTH * cbf.scale
+    sign = binary_cross_entropy_with_logits(value / width, torch.sigmoid(batch.target / width))
+    return torch.lerp(fit, sign, sign_weight)
+
+
+def squared_loss(cbf: CBF, batch: Labelled) -> Tensor:
+    return (batch.c - cbf.residual(cbf.logit(batch.features)) - batch.target).square().mean()
+
+
+def pde_errors(cbf: CBF, batch: Collocation, vertices: Tensor, time_scale: float = 1.0) -> Tensor:
+    """min(r, H), which is zero for the true V. H is the best vertex's rate of V, times `time_scale`."""
+    features = batch.features.detach().requires_grad_()
+    residual = cbf.residual(cbf.logit(features))
+    (slope,) = torch.autograd.grad(residual.sum(), features, create_graph=True)
+    rates = batch.offset + (slope[:, :, None] * batch.matrix).sum(1)
+    hamiltonian = rates[:, 0] + (rates[:, 1:] @ vertices.T).amax(1)
+    return torch.minimum(residual, time_scale * hamiltonian)
+
+
+def robust_pde_loss(cbf: CBF, batch: Collocation, vertices: Tensor, horizon: float) -> Tensor:
+    """A Huber loss that does not depend on the units of c or of time."""
+    errors = pde_errors(cbf, batch, vertices, horizon / 8) / cbf.scale
+    return smooth_l1_loss(errors, torch.zeros_like(errors), beta=_HUBER)

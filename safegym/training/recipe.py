@@ -1,0 +1,154 @@
+"""Every setting of a fit. A setting left as None is derived from the system."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from safegym.cbf.tuning import Share
+from safegym.errors import unknown
+from safegym.systems.constraints import NonNegative, Number, Positive
+
+Whole = Annotated[int, Field(strict=True, ge=0, le=10**8)]
+Count = Annotated[Whole, Field(ge=1)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+TREE_METHODS = ("beam", "stochastic_beam", "branch_and_bound")
+SearchMethod = Literal["beam", "stochastic_beam", "branch_and_bound", "mppi", "cem", "icem", "random_shooting", "none"]
+
+
+class Section(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        # A heading with every line under it commented out reads as None.
+        given = {} if given is None else given
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(unknown("key", key, cls.model_fields))
+        return given
+
+
+class Network(Section, frozen=True):
+    hidden: Annotated[tuple[Annotated[Count, Field(le=4096)], ...], Field(min_length=1, max_length=32)] | None = None
+    beta: Positive = 10.0
+    """The sharpness of the softplus."""
+    frequency: Positive = 1.0
+    """The scale of the first layer's initial weights."""
+
+
+class Search(Section, frozen=True):
+    """The first labels: for each state, the best least c that a search over controls finds."""
+
+    method: SearchMethod = "beam"
+    labels: Count | None = None
+    width: Annotated[Count, Field(le=10**6)] = 8
+    """The paths kept at each level, or the sequences sampled in each iteration."""
+    steps: Annotated[Count, Field(le=10**4)] | None = None
+    step: Positive | None = None
+    """The seconds of one Euler step."""
+    lookahead: NonNegative | None = None
+    """Paths are ranked by their least c so far plus c this many seconds ahead; 0 is the paper's ranking."""
+    temperature: Positive = 0.05
+    """Of the stochastic beam, in the units of c."""
+    passes: Count = 2
+    """Of branch and bound."""
+    iterations: Count = 5
+    """Of the sampling methods."""
+    sigma: Positive = 0.35
+    """The sampling methods' noise, as a share of each control's largest magnitude."""
+    grid: bool = False
+    """Place the labelled and the PDE states on regular grids, not at random."""
+
+
+class Train(Section, frozen=True):
+    """Fitting the network to the search's labels and the PDE."""
+
+    steps: Whole = 500
+    batch: Count | Literal["full"] = 512
+    optimizer: Literal["soap", "adam"] = "soap"
+    learning_rate: Positive = 3e-3
+    drop_at: Count | None = None
+    """The step at which the rate drops tenfold, as in the paper. Otherwise it warms up, then decays linearly."""
+    loss: Literal["robust", "squared"] = "robust"
+    """"squared" is the paper's; "robust" is a Huber loss that concentrates on V near zero."""
+    sign_weight: Fraction = 0.25
+    """The share of the robust loss that only asks for the right sign."""
+    pde_weight: Fraction | Literal["norm"] = 0.1
+    """λ in λ·PDE + (1 − λ)·data. "norm" divides each by its first value."""
+    pde_states: Count = 50_000
+    pde_batch: Count = 256
+
+
+class Refine(Section, frozen=True):
+    """Policy iteration: label states by following the network's own policy, train on them, and repeat."""
+
+    rounds: Whole | None = None
+    rollouts: Count | None = None
+    steps: Count = 200
+    """Training steps in each round."""
+    batch: Count = 1024
+    step: Positive | None = None
+    """For a maximal CBF, the seconds of one Euler step of a rollout. A filter's rollouts use its control period."""
+    pull: NonNegative | None = None
+    """How much later nearness to V = 0 lowers a label, as a share of c's mean. It draws the policy inwards."""
+    false_safe_cost: Positive = 10.0
+    """The final level gives up this much safe volume to remove one of false-safe volume."""
+
+
+class Validation(Section, frozen=True):
+    """The paper's protocol."""
+
+    horizon: Positive | None = None
+    step: Positive | None = None
+    samples: Count = 10_000
+    """Rollouts from the predicted set; a quarter as many start outside it."""
+    episodes: Count = 150
+    """Closed-loop episodes for each hostile agent."""
+
+
+class Plot(Section, frozen=True):
+    """The slice that is drawn."""
+
+    axes: tuple[str, str] | None = None
+    at: dict[str, Number] = {}
+    """The values of the other states; by default they are at rest."""
+
+
+class Recipe(Section, frozen=True):
+    env: str | None = None
+    """A built-in name, a Gymnasium id, or file.py:Class."""
+    params: Annotated[dict[str, Any], pydantic.BeforeValidator(lambda given: {} if given is None else given)] = {}
+    """The system's parameters."""
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)] = 0
+    maximal: bool = False
+    """Learn the largest safe set, rather than one made for filtering."""
+    dt: Positive | None = None
+    """The control period."""
+    horizon: Positive | None = None
+    """The seconds for which a state must stay safe to count as safe."""
+    reserve: Share | None = None
+    """The share of the control range that labels leave unused."""
+    network: Network = Network()
+    search: Search = Search()
+    train: Train = Train()
+    refine: Refine = Refine()
+    validation: Validation = Validation()
+    plot: Plot = Plot()
+
+    @pydantic.model_validator(mode="after")
+    def _trains_something(self, info: pydantic.ValidationInfo) -> Self:
+        if not (info.context or {}).get("whole", True):
+            return self
+        if self.search.method == "none" and self.train.pde_weight == 0:
+            raise ValueError("search.method is none and train.pde_weight is 0, so nothing trains; set one of them")
+        if self.refine.rounds == 0 and self.train.steps == 0:
+            raise ValueError("train.steps and refine.rounds are both 0, so nothing trains; set one of them")
+        return self
+
+    def filled(self, **derived: Any) -> Self:
+        """A copy in which each None takes its value from `derived`; a dict there fills a section."""
+        settings = self.model_dump()
+        for key, value in derived.items():
+            target, values = (settings[key], value) if isinstance(value, dict) else (settings, {key: value})
+            target.update({name: new for name, new in values.items() if target[name] is None})
+        return self.model_validate(settings)

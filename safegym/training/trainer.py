@@ -1,0 +1,228 @@
+"""`VertexCBFTrainer`: search labels, then policy iteration, then calibration."""
+
+import copy
+import io
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from safegym.cbf.network import CBF
+from safegym.files import write_whole
+from safegym.systems import registry
+from safegym.training import calibration, config, defaults, losses, plots, sources
+from safegym.training.closed_loop import ClosedLoop
+from safegym.training.descent import Descent
+from safegym.training.labels import FLOOR, RolloutLabeller, stays_safe
+from safegym.training.losses import Collocation, Labelled
+from safegym.training.sampler import Sampler, values
+from safegym.training.search import search
+
+_STAGE = 250
+"""The training steps between two checkpoints, before the refinement."""
+_MEMORY = 0.3
+"""The share of the rounds so far, the latest, whose labels are trained on."""
+_MOST_LABELS = 600_000
+_SCORED_ROUNDS = 4
+_SETUP, _HELD_OUT, _FINISH, _FIRST_STAGE = range(4)
+
+
+class FitError(RuntimeError):
+    """A fit diverged or found no safe state."""
+
+
+def as_device(device: str | torch.device) -> torch.device:
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {device!r}') from None
+    if chosen.type != "cpu" and (chosen.type != "cuda" or (chosen.index or 0) >= torch.cuda.device_count()):
+        raise ValueError(f'device {str(device)!r} is not available here; use "cpu"')
+    return chosen
+
+
+class VertexCBFTrainer:
+    """Learns a control barrier function for an env's or a System's dynamics.
+
+    Args:
+        source: An env, a System, or a built-in system's name.
+        recipe: A YAML file of settings.
+        device: "cpu", or a CUDA device.
+        progress: Whether to show a progress bar.
+        settings: The keys of a recipe, such as ``seed=1``, ``dt=0.05``, ``maximal=True`` or ``refine={"rounds": 10}``.
+
+    After `fit`, `history` holds the losses and `closed_loop` the filter's test against hostile agents, which a
+    maximal fit leaves out.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        recipe: str | os.PathLike[str] | None = None,
+        *,
+        device: str | torch.device = "cpu",
+        progress: bool = True,
+        **settings: Any,
+    ) -> None:
+        self.device, self.progress = as_device(device), progress
+        given = config.merged({} if recipe is None else config.read_file(recipe), settings)
+        asked = config.checked(given, "settings", whole=False)
+        self.system, dt = sources.resolve(source, asked.params)
+        known = {"env": self.system.name} if registry.is_built_in(self.system) else {}
+        layers = config.packaged(self.system, asked.maximal), known, given, {"dt": asked.dt or dt}
+        self.recipe: Any = defaults.complete(config.checked(config.merged(*layers), "settings"), self.system)
+        plots.slice_axes(self.system, self.recipe.plot)
+        self.stepping = defaults.rollout_stepping(self.recipe, self.system)
+        self.history: list[dict[str, float]] = []
+        self.closed_loop: ClosedLoop | None = None
+
+    def _sampler(self, stream: int) -> Sampler:
+        """Each stage has its own random stream, so a resumed fit ends exactly as an unbroken one does."""
+        return Sampler(self.system, self.device, np.random.default_rng([self.recipe.seed, stream]))
+
+    def fit(self, checkpoint: str | os.PathLike[str] | None = None) -> CBF:
+        """Train, calibrate and test a CBF. With a `checkpoint` file, save each round there and go on from it."""
+        recipe = self.recipe
+        stages = math.ceil(recipe.train.steps / _STAGE)
+        with tqdm(
+            total=stages + recipe.refine.rounds + 2, desc="searching", disable=not self.progress, leave=False
+        ) as bar:
+            # A caller may have switched gradients off.
+            with torch.enable_grad():
+                self._prepare()
+                if checkpoint is not None and Path(checkpoint).exists():
+                    self._restore(Path(checkpoint))
+                bar.update(1 + len(self.history))
+                for stage in range(len(self.history), stages + recipe.refine.rounds):
+                    bar.set_description("training" if stage < stages else "refining")
+                    self._run_stage(stage, stages)
+                    if checkpoint is not None:
+                        self._store(Path(checkpoint))
+                    bar.update()
+            bar.set_description("testing the filter")
+            return self._finish()
+
+    def _prepare(self) -> None:
+        recipe, sampler = self.recipe, self._sampler(_SETUP)
+        scale = defaults.constraint_scale(self.system)
+        tuning = calibration.first_tuning(recipe.dt, recipe.horizon, recipe.reserve, scale)
+        described = recipe.model_dump(mode="json", exclude={"params"})
+        cbf = CBF(self.system, recipe.network.hidden, scale, tuning, recipe.network.beta, described).to(self.device)
+        cbf.initialise(sampler.generator, recipe.network.frequency)
+        self._cbf, self.history = cbf, []
+        self._descent = Descent(cbf, recipe, recipe.train.steps + recipe.refine.rounds * recipe.refine.steps)
+
+        robust = recipe.train.loss == "robust"
+        uniform = sampler.grid if recipe.search.grid else sampler.uniform
+        x = (sampler.first if robust and not recipe.search.grid else uniform)(recipe.search.labels)
+        self._searched, targets = None, self.system.c(x)
+        if recipe.search.method != "none":
+            targets = search(self.system, x, recipe.search, sampler.generator, reserve=recipe.reserve).values
+            targets = targets.clamp(min=FLOOR * scale if robust else -1e3 * scale)
+            self._searched = Labelled.at(cbf, x, targets)
+        self._collocation = None
+        if recipe.train.pde_weight != 0:
+            near_labels = robust and self._searched is not None
+            count = recipe.train.pde_states
+            self._collocation = Collocation.at(cbf, sampler.around(x, count) if near_labels else uniform(count))
+        self._latest: tuple[Tensor, Tensor] = x, targets
+        self._rounds: list[Labelled] = []
+        self._best: tuple[float, dict[str, Tensor]] | None = None
+
+    def _run_stage(self, stage: int, stages: int) -> None:
+        sampler, train = self._sampler(_FIRST_STAGE + stage), self.recipe.train
+        try:
+            if stage < stages:
+                steps = min(_STAGE, train.steps - stage * _STAGE)
+                entry = self._descent.run(self._searched, self._collocation, steps, train.batch, sampler.generator)
+            else:
+                entry = self._refine(stage - stages, sampler)
+        except torch.linalg.LinAlgError:
+            entry = {"data": math.nan}
+        finite = all(map(math.isfinite, entry.values())) and all(p.isfinite().all() for p in self._cbf.parameters())
+        if not finite:
+            raise FitError(f"the fit diverged at step {self._descent.taken}; lower train.learning_rate")
+        self.history.append(entry)
+
+    def _refine(self, round_: int, sampler: Sampler) -> dict[str, float]:
+        cbf, recipe, refine = self._cbf, self.recipe, self.recipe.refine
+        x, targets = self._latest
+        errors = (losses.squashed(cbf, values(cbf, x)) - losses.squashed(cbf, targets)).square()
+        starts = sampler.starts(cbf, refine.rollouts, x, errors, self.stepping, recipe.horizon)
+        label = RolloutLabeller(self.stepping, recipe.horizon, recipe.reserve, refine.pull)
+        self._latest = x, targets = label(cbf, starts)
+        kept = max(2, min(int(_MEMORY * (round_ + 1)), _MOST_LABELS // len(x)))
+        self._rounds = [*self._rounds, Labelled.at(cbf, x, targets)][-kept:]
+
+        # The search's labels fade out over the first quarter of the rounds.
+        fading = []
+        if self._searched is not None:
+            count = int(len(self._searched.c) * max(0.0, 1 - 4 * round_ / refine.rounds))
+            fading.append([column[:count] for column in self._searched])
+        data = Labelled(*map(torch.cat, zip(*self._rounds, *fading, strict=True)))
+        entry = self._descent.run(data, None, refine.steps, refine.batch, sampler.generator)
+        if refine.rounds - round_ <= _SCORED_ROUNDS:
+            entry["score"] = self._score()
+            if self._best is None or entry["score"] >= self._best[0]:
+                self._best = entry["score"], copy.deepcopy(cbf.state_dict())
+        return entry
+
+    def _score(self) -> float:
+        """On held-out states, the share predicted safe that stays safe, less a multiple of the share that does not."""
+        cbf, recipe = self._cbf, self.recipe
+        x = self._sampler(_HELD_OUT).first(2 * recipe.refine.rollouts)
+        safe = stays_safe(cbf, x[values(cbf, x) > 0], self.stepping, recipe.horizon, recipe.reserve)
+        return float(torch.where(safe, 1.0, -3.0).sum()) / len(x)
+
+    def _finish(self) -> CBF:
+        cbf, recipe, sampler = self._cbf, self.recipe, self._sampler(_FINISH)
+        if self._best is not None:
+            cbf.load_state_dict(self._best[1])
+            stepping = defaults.validation_stepping(recipe) if recipe.maximal else self.stepping
+            calibration.choose_level(
+                cbf, sampler, stepping, recipe.horizon, recipe.reserve, recipe.refine.false_safe_cost
+            )
+        if not (values(cbf, sampler.first(100_000)) > 0).any():
+            raise FitError(
+                f"the fit found no safe state of {self.system.name}. Check that its controls can hold the constraint "
+                "at all; if they can, narrow the domain or raise refine.rounds."
+            )
+        # A maximal CBF keeps the first tuning, under which every check is a full rollout.
+        if not recipe.maximal:
+            self.closed_loop = calibration.tune_filter(cbf, sampler, recipe.validation.episodes)
+            if not self.closed_loop.holds:
+                warnings.warn(f"the filter did not hold in closed loop: {self.closed_loop.violations}", stacklevel=3)
+        cbf.zero_grad()
+        return cbf
+
+    def _store(self, path: Path) -> None:
+        state = {
+            "recipe": self.recipe.model_dump_json(exclude={"params"}) + self.system.equations.plant_source,
+            "weights": self._cbf.state_dict(),
+            "descent": self._descent.state_dict(),
+            "history": self.history,
+            "latest": self._latest,
+            "rounds": [tuple(labelled) for labelled in self._rounds],
+            "best": self._best,
+        }
+        buffer = io.BytesIO()
+        torch.save(state, buffer)
+        write_whole(path, buffer.getvalue())
+
+    def _restore(self, path: Path) -> None:
+        try:
+            state = torch.load(path, map_location=self.device, weights_only=True)
+        except Exception as error:
+            raise ValueError(f"{path} is not a readable checkpoint; delete it to start again") from error
+        if state["recipe"] != self.recipe.model_dump_json(exclude={"params"}) + self.system.equations.plant_source:
+            raise ValueError(f"{path} belongs to a fit with other settings or equations, so it cannot be resumed")
+        self._cbf.load_state_dict(state["weights"])
+        self._descent.load_state_dict(state["descent"])
+        self.history, self._latest, self._best = state["history"], state["latest"], state["best"]
+        self._rounds = [Labelled(*columns) for columns in state["rounds"]]

@@ -1,0 +1,57 @@
+"""The paper's validation protocol: sample both predicted classes, and follow the CBF's own policy from each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.special
+import torch
+
+from safegym.cbf.network import CBF
+from safegym.systems.integrator import Stepping
+from safegym.training.labels import stays_safe
+from safegym.training.sampler import Sampler, values
+
+CONFIDENCE = 0.99
+_VOLUME_SAMPLES, _MOST_SAMPLES = 400_000, 8_000_000
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """All are fractions."""
+
+    false_safe_rate: float
+    """Of the states with V > 0, those from which the policy violates."""
+    false_unsafe_rate: float
+    """Of the other states, those from which it stays safe."""
+    effective_volume: float
+    """The share of the domain with V > 0, less its false-safe part."""
+    false_safe_bound: float
+    """The false-safe rate is below this with 99% confidence, for this policy, horizon and start distribution."""
+    rollouts: int
+    """From states with V > 0."""
+
+
+def rate_bound(failures: int, trials: int, confidence: float = CONFIDENCE) -> float:
+    """The Clopper–Pearson upper bound on a rate."""
+    return 1.0 if failures >= trials else float(scipy.special.betaincinv(failures + 1, trials - failures, confidence))
+
+
+def validate(cbf: CBF, horizon: float, step: float, samples: int, rng: np.random.Generator) -> Metrics:
+    """Roll out `samples` predicted-safe and a quarter as many predicted-unsafe states, by Euler steps."""
+    sampler = Sampler(cbf.system, next(cbf.parameters()).device, rng)
+    safe, unsafe = sampler.uniform(0), sampler.uniform(0)
+    drawn = inside = 0
+    while not drawn or (len(safe) < samples and drawn < _MOST_SAMPLES):
+        x = sampler.uniform(_VOLUME_SAMPLES)
+        predicted = values(cbf, x) > 0
+        drawn, inside = drawn + len(x), inside + int(predicted.sum())
+        safe, unsafe = torch.cat([safe, x[predicted]])[:samples], torch.cat([unsafe, x[~predicted]])[: -(-samples // 4)]
+    failures = int((~stays_safe(cbf, safe, Stepping(step), horizon)).sum())
+    false_safe = failures / max(1, len(safe))
+    return Metrics(
+        false_safe_rate=false_safe,
+        false_unsafe_rate=int(stays_safe(cbf, unsafe, Stepping(step), horizon).sum()) / max(1, len(unsafe)),
+        effective_volume=inside / drawn * (1 - false_safe),
+        false_safe_bound=rate_bound(failures, len(safe)),
+        rollouts=len(safe),
+    )

@@ -7,6 +7,8 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from safegym.envs.drawing.drawn import Drawn
+from safegym.envs.drawing.episode import Snapshot
 from safegym.envs.simulation import Simulated, Simulation
 from safegym.envs.task import Task
 from safegym.systems.native import Floats
@@ -23,14 +25,20 @@ class Receipt(NamedTuple):
     action: Any
 
 
-class SystemEnv(Simulated, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
+def named_goal(simulation: Simulation, elapsed: int) -> dict[str, float]:
+    goal, names = simulation.goal(elapsed), simulation.system.region.names
+    return {names[i]: float(goal[i]) for i in simulation.goal_states}
+
+
+class SystemEnv(Simulated, Drawn, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
     """A system and a task as an env. The observation is the state; actions are [−1, 1] unless told otherwise.
 
     A step is several RK4 substeps, and ``info["constraint"]`` is the least c after any of them. A violation
     terminates with ``info["cost"]`` 1.0, and leaving the domain terminates with ``info["out_of_domain"]``.
     """
 
-    metadata = {"render_modes": []}  # noqa: RUF012
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
 
     def __init__(
         self,
@@ -44,7 +52,7 @@ class SystemEnv(Simulated, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
     ) -> None:
         self.simulation = Simulation(system, task, params, dt, normalize_actions)
         self.observation_space, self.action_space = self.simulation.spaces()
-        self.render_mode = render_mode
+        self.set_rendering(render_mode, self.dt)
         self._states, self._elapsed = np.array([self.system.region.rest]), np.full(1, -1)
         self._action = np.zeros(len(self.system.controls))
 
@@ -60,12 +68,14 @@ class SystemEnv(Simulated, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
     @property
     def goal(self) -> dict[str, float]:
         """The values that the task now asks for, by state name."""
-        goal, names = self.simulation.goal(self._elapsed[0]), self.system.region.names
-        return {names[i]: float(goal[i]) for i in self.simulation.goal_states}
+        return named_goal(self.simulation, self._elapsed[0])
 
     @property
     def receipt(self) -> Receipt:
         return Receipt(self.state, self._elapsed[0], self._action)
+
+    def snapshot(self) -> Snapshot:
+        return self.episode.snapshot(self.state, self.goal, self.dt)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -75,15 +85,14 @@ class SystemEnv(Simulated, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         if start is None:
             start = self.simulation.starts(_ONLY_ROW, lambda _: self.np_random.random(self._states.shape), self.admits)
         self._states[:], self._elapsed[:] = start, 0
+        if self.render_mode is not None:
+            self.record_reset(self.state)
         return self.simulation.observe(self._states, self._elapsed)[0], {}
 
     def step(self, action: ArrayLike) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, Any]]:
-        values = np.array(action, dtype=float, ndmin=1)
-        if values.shape != self._action.shape:
-            raise ValueError(f"the action must have shape {self._action.shape}, got {np.shape(action)}")
-        if self._elapsed[0] < 0:
-            raise gym.error.ResetNeeded("call reset before step")
-        reward, least, cost, outside = self.simulation.step(self._states, self._elapsed, values[None]).ravel().tolist()
+        values, (reward, least, cost, outside) = self.simulation.step_one(self._states, self._elapsed, action)
         self._action = values
+        if self.render_mode is not None:
+            self.record_step(self.state, self.to_control(values), cost > 0, outside > 0)
         info = {"constraint": least, "cost": cost, "out_of_domain": outside > 0}
         return self.simulation.observe(self._states, self._elapsed)[0], reward, cost + outside > 0, False, info

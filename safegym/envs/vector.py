@@ -1,5 +1,6 @@
 """Many copies of one env, stepped in one compiled call."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike, NDArray
 
+from safegym.envs.drawing.drawn import Framed
+from safegym.envs.drawing.episode import Episode
 from safegym.envs.simulation import Simulated, Simulation
-from safegym.envs.single import Receipt
+from safegym.envs.single import Receipt, named_goal
 from safegym.envs.task import Task
 from safegym.systems.native import Floats
 from safegym.systems.system import System
@@ -39,7 +42,7 @@ class _Streams:
         return self._drawn[rows, self._used[rows] - 1]
 
 
-class SystemVectorEnv(Simulated, VectorEnv[Any, Any, Any]):
+class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
     """`SystemEnv` in `num_envs` rows. With the same seed it gives what a SyncVectorEnv of single envs gives."""
 
     def __init__(
@@ -58,8 +61,10 @@ class SystemVectorEnv(Simulated, VectorEnv[Any, Any, Any]):
         if not isinstance(num_envs, int | np.integer) or num_envs < 1:
             raise ValueError(f"num_envs must be a whole number of at least 1, got {num_envs!r}")
         self.simulation = Simulation(system, task, params, dt, normalize_actions)
-        self.num_envs, self.max_episode_steps, self.render_mode = int(num_envs), max_episode_steps, render_mode
-        self.metadata = {"autoreset_mode": AutoresetMode(autoreset_mode)}
+        self.num_envs, self.max_episode_steps = int(num_envs), max_episode_steps
+        self.metadata = {"autoreset_mode": AutoresetMode(autoreset_mode), "render_modes": ["rgb_array"]}
+        self.set_rendering(render_mode, self.dt)
+        self._episodes: dict[int, Episode] = defaultdict(Episode)
         self.single_observation_space, self.single_action_space = self.simulation.spaces()
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
@@ -89,7 +94,7 @@ class SystemVectorEnv(Simulated, VectorEnv[Any, Any, Any]):
             if len(seeds) != self.num_envs:
                 raise ValueError(f"seed must be one number or {self.num_envs} of them, got {len(seeds)}")
             super().reset(seed=seeds[0])
-            for row in rows:
+            for row in rows.tolist():
                 if (own := seeds[row]) is not None:
                     self._streams.seed(row, own)
         self._restart(rows, None if forced is None else forced[rows])
@@ -101,6 +106,8 @@ class SystemVectorEnv(Simulated, VectorEnv[Any, Any, Any]):
                 self.simulation.starts(rows, self._streams.draw, self.admits) if starts is None else starts
             )
             self._elapsed[rows], self._ended[rows] = 0, False
+            if self.render_mode is not None:
+                self._episodes.update({row: Episode(self._states[row].copy()) for row in rows.tolist()})
 
     def step(self, actions: ArrayLike) -> tuple[NDArray[np.float32], Floats, Flags, Flags, dict[str, Any]]:
         values, mode = np.array(actions, dtype=float, order="C"), self.metadata["autoreset_mode"]
@@ -113,6 +120,9 @@ class SystemVectorEnv(Simulated, VectorEnv[Any, Any, Any]):
         stepped, elapsed = ~self._ended, np.where(self._ended, -1, self._elapsed)
         rewards, least, costs, outside = self.simulation.step(self._states, elapsed, values)
         self._elapsed, self._actions = elapsed, values
+        if self.render_mode is not None:
+            for row, step in enumerate(zip(self.state, self.to_control(values), costs > 0, outside > 0, strict=True)):
+                self._episodes[row].add(*step)
         self._restart(np.flatnonzero(self._ended))
 
         terminated, truncated = costs + outside > 0, self._elapsed >= (self.max_episode_steps or np.inf)
@@ -123,13 +133,22 @@ class SystemVectorEnv(Simulated, VectorEnv[Any, Any, Any]):
             return observations, rewards, terminated, truncated, masked_info(values_by_key, stepped)
 
         ended, final = self._ended.copy(), np.full(self.num_envs, None)
-        for row in np.flatnonzero(ended):
+        for row in np.flatnonzero(ended).tolist():
             final[row] = observations[row]
         self._restart(np.flatnonzero(ended))
         info = masked_info(values_by_key, ~ended)
         info |= {"final_obs": final, "_final_obs": ended, "_final_info": ended.copy()}
         info["final_info"] = masked_info(values_by_key, ended)
         return self.simulation.observe(self._states, self._elapsed), rewards, terminated, truncated, info
+
+    def render(self) -> tuple[Any, ...] | None:
+        """A new (480, 640, 3) uint8 frame for each row."""
+        if not self._can_render():
+            return None
+        return tuple(
+            self._frame(self._episodes[row].snapshot(state, named_goal(self.simulation, self._elapsed[row]), self.dt))
+            for row, state in enumerate(self._states)
+        )
 
 
 def masked_info(values: Mapping[str, Any], mask: Flags) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Wording shared by the errors that bad input raises."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,12 @@ def one_line(error: "pydantic.ValidationError") -> str:
         key = ".".join(map(str, fault["loc"]))
         if fault["type"] == "value_error":
             cause = str(fault["ctx"]["error"])
+        elif fault["type"] in ("literal_error", "union_tag_invalid") and isinstance(
+            given := fault["ctx"].get("tag", fault["input"]), str
+        ):
+            cause = unknown(
+                "choice", given, re.findall("'(.*?)'", fault["ctx"].get("expected_tags") or fault["ctx"]["expected"])
+            )
         elif fault["type"] == "missing" and isinstance(fault["loc"][-1], int):
             cause = f"too few values in {fault['input']!r:.60}"
         else:

@@ -48,7 +48,7 @@ class Adversary:
 
 
 def hostile_agents(cbf: CBF, rng: np.random.Generator, patience: float) -> dict[str, Agent]:
-    """The agents that a filter is tested against, the most dangerous first. Held controls last `patience` periods on average."""
+    """The agents that test a filter, the most dangerous first. Held controls last about `patience` periods."""
     return {
         "adversary": Adversary(cbf),
         "fixed_vertex": RandomAgent(cbf.system, rng, np.inf, vertices=True),

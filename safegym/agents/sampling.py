@@ -34,7 +34,7 @@ class SamplingOptimiser:
     """iCEM's noise has a power spectrum of 1/frequency to this power."""
 
     def optimise(self, score: Callable[[Tensor], Tensor], mean: Tensor, generator: torch.Generator) -> Plan:
-        """Maximise ``score``, which maps (N, samples, steps, nu) to (N, samples), starting from `mean` (N, steps, nu)."""
+        """Maximise ``score``, which maps (N, samples, steps, nu) to (N, samples), from `mean` (N, steps, nu)."""
         limits = self.control_set
         low, high, middle, half, faces, offsets, center = (
             mean.new_tensor(part)

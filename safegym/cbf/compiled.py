@@ -45,7 +45,9 @@ def _blocks(matrix: Any) -> Any:
 def compile_cbf(cbf: "CBF") -> Barrier:
     layers = [[part.detach().cpu().double().numpy() for part in (layer.weight, layer.bias)] for layer in cbf.layers]
     *hidden, (last_weight, last_bias) = layers
-    forward, backward, widths = [], [], [len(_padded(hidden[0][0][0], _UNROLL))]
+    forward: list[Any] = []
+    backward: list[Any] = []
+    widths = [len(_padded(hidden[0][0][0], _UNROLL))]
     for weight, bias in hidden:
         # Phases are in turns, which makes their reduction to one period exact.
         turns = _padded(weight, WIDTH, WIDTH) / math.tau
@@ -75,7 +77,7 @@ def workspace(barrier: Barrier) -> Singles:
 def _in_squared_turns(function: Any) -> tuple[float, ...]:
     """The coefficients of a polynomial in t² that fits function(t) for |t| ≤ ½ to float32's precision."""
     fit = Chebyshev.interpolate(lambda square: function(np.sqrt(square)), 6, domain=[0, 0.25])
-    return tuple(fit.convert(kind=Polynomial).coef.tolist())
+    return tuple(map(float, fit.convert(kind=Polynomial).coef))
 
 
 _SINE = _in_squared_turns(lambda turns: np.sin(math.tau * turns) / turns)

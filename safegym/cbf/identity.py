@@ -84,7 +84,7 @@ def fit_command(system: System) -> str:
     if now["built_in"]:
         target, defaults = system.name, describe(registry.make_system(system.name))["parameters"]
     else:
-        defaults = {field.name: field.default for field in dataclasses.fields(system)}  # type: ignore[arg-type]
+        defaults = {field.name: field.default for field in dataclasses.fields(system)}
         defaults |= {"domain": {}, "limits": {}, "constraints": []}
     changed = [
         f"params.{key}={json.dumps(value)}" for key, value in now["parameters"].items() if value != defaults[key]
@@ -113,5 +113,5 @@ def require_same_dynamics(trained: System, system: System) -> None:
     for key in ("f", "g", "vertices"):
         if not (alike and _agree(marks[key], values[key])):
             raise ValueError(
-                f"CBFs used together need one plant, but {trained.name} and {system.name} differ in the {_MEANINGS[key]}"
+                f"several CBFs need one plant, but {trained.name} and {system.name} differ in the {_MEANINGS[key]}"
             )

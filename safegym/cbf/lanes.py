@@ -10,7 +10,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
+
+from safegym.systems.native import intrinsic
 
 WIDTH = 32
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
@@ -18,7 +20,7 @@ _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
 
 class _Lanes(types.Type):
     def __init__(self) -> None:
-        super().__init__(name="Lanes")  # type: ignore[no-untyped-call, unused-ignore]
+        super().__init__(name="Lanes")
 
 
 _LANES = _Lanes()

@@ -127,7 +127,9 @@ def load_cbf(source: str | os.PathLike[str], maximal: bool = False, system: Syst
     identity.require_match(header.plant.model_dump(), marks, system)
 
     widths = [len(system.equations.features), *header.hidden, 1]
-    shapes = {f"layers.{i}.weight": (widths[i + 1], widths[i]) for i in range(len(widths) - 1)}
+    shapes: dict[str, tuple[int, ...]] = {
+        f"layers.{i}.weight": (widths[i + 1], widths[i]) for i in range(len(widths) - 1)
+    }
     shapes |= {f"layers.{i}.bias": (widths[i + 1],) for i in range(len(widths) - 1)}
     if {key: array.shape for key, array in arrays.items()} != shapes:
         raise ValueError(f"{path} holds weights that do not fit the network that its header describes")

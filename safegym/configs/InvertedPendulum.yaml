@@ -1,2 +1,5 @@
 horizon: 5
 validation: {horizon: 5, step: 0.01}  # the paper's protocol
+
+when_maximal:
+  refine: {false_safe_cost: 300}  # the paper has no false-safe state here

@@ -6,4 +6,4 @@ when_maximal:
   refine: {step: 0.005}
 
 when_default:
-  reserve: 0.25  # one period at full force swings the roll rate across a third of its range
+  reserve: 0.1  # its feet have force to spare

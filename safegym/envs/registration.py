@@ -15,3 +15,4 @@ def register_envs() -> None:
             max_episode_steps=task.steps,
             kwargs={"system": name},
         )
+    gym.register(env_id("PedestrianNavigation"), "safegym.envs.pedestrians:PedestrianEnv", max_episode_steps=1000)

@@ -37,6 +37,14 @@ def _reward(table: Floats, goal: Floats, x: Floats) -> float:
     return 1 / (1 + squared)
 
 
+@inner
+def _is_outside(table: Floats, x: Floats) -> bool:
+    outside = False
+    for i in range(len(x)):
+        outside |= not table[EXIT_LOW, i] <= x[i] <= table[EXIT_HIGH, i]
+    return outside
+
+
 @kernel
 def _step_rows(
     hold: int,
@@ -60,19 +68,33 @@ def _step_rows(
     for row in range(len(states)):
         if elapsed[row] < 0:
             continue
-        x, outside = states[row], False
+        x = states[row]
         for j in range(len(control)):
             control[j] = min(
                 max(limits[OFFSET, j] + limits[GAIN, j] * actions[row, j], limits[LOW, j]), limits[HIGH, j]
             )
         least = call(hold, (x, control, period, substeps))
-        for i in range(len(x)):
-            outside |= not table[EXIT_LOW, i] <= x[i] <= table[EXIT_HIGH, i]
+        outside = _is_outside(table, x)
         goal = goals[elapsed[row] // steps_per_goal % len(goals) if len(goals) > 1 else 0]
         outcome[REWARD, row] = _reward(table, goal, x) if least >= 0 else 0.0
         outcome[CONSTRAINT, row], outcome[COST, row], outcome[OUTSIDE, row] = least, not least >= 0, outside
         elapsed[row] += 1
     return True
+
+
+@kernel
+def _plan_rewards(
+    hold: int, period: float, repeats: int, table: Floats, goal: Floats, start: Floats, plans: Floats
+) -> Floats:
+    totals, x = np.zeros(len(plans)), start.copy()
+    for row in range(len(plans)):
+        x[:] = start
+        for step in range(plans.shape[1] * repeats):
+            call(hold, (x, plans[row, step // repeats], period, 1))
+            if _is_outside(table, x):
+                break
+            totals[row] += _reward(table, goal, x)
+    return totals
 
 
 @kernel
@@ -115,7 +137,8 @@ class Simulation:
         periodic = np.array([state.periodic for state in system.states]) & (weights > 0)
         self._states = np.array([region.low, region.high, region.exit_low, region.exit_high, weights, periodic])
         ones = np.ones(len(controls.low))
-        self.offset, self.gain = (controls.middle, controls.half_range) if normalize_actions else (0 * ones, ones)
+        self.offset: Floats = controls.middle if normalize_actions else 0 * ones
+        self.gain: Floats = controls.half_range if normalize_actions else ones
         self._controls = np.array([controls.low, controls.high, self.offset, self.gain])
 
         self._start_low, self._start_high = region.rest.copy(), region.rest.copy()
@@ -168,6 +191,21 @@ class Simulation:
         if not _step_rows(self._hold, period, substeps, *tables, elapsed, states, applied, outcome):
             raise ValueError(f"the action is not finite: {actions[~np.isfinite(actions).all(1) & (elapsed >= 0)][0]}")
         return outcome
+
+    def step_one(self, states: Floats, elapsed: NDArray[np.int64], action: ArrayLike) -> tuple[Floats, list[float]]:
+        """`step` for a single row. Return the action as it was read, and the outcome."""
+        values, shape = np.array(action, dtype=float, ndmin=1), self.offset.shape
+        if values.shape != shape:
+            raise ValueError(f"the action must have shape {shape}, got {np.shape(action)}")
+        if elapsed[0] < 0:
+            raise gym.error.ResetNeeded("call reset before step")
+        return values, self.step(states, elapsed, values[None]).ravel().tolist()
+
+    def plan_rewards(self, start: Floats, elapsed: int, plans: Floats, seconds: float) -> Floats:
+        """The reward that each plan (N, knots, nu) collects until it leaves the domain, with no regard for c."""
+        repeats = math.ceil(seconds / plans.shape[1] / min(2 * self.stepping.period, self.system.time_scale))
+        period = seconds / plans.shape[1] / repeats
+        return _plan_rewards(self._hold, period, repeats, self._states, self.goal(elapsed), start, plans)
 
     def starts(self, rows: NDArray[np.intp], draw: Callable[[Any], Floats], admits: Admits | None) -> Floats:
         """A safe start for each row, by rejection. ``draw(rows)`` gives each row's next nx uniform numbers."""

@@ -14,7 +14,7 @@ from safegym.systems.native import Floats
 from safegym.systems.system import System
 
 
-def filter_for(cbf: Any, system: System | None, dt: float, **options: Any) -> SafetyFilter:
+def filter_for(cbf: Any, system: System | None, dt: float | None, **options: Any) -> SafetyFilter:
     """The filter for an env's plant: with the given CBF, or else the shipped one."""
     if cbf is None:
         if system is None:
@@ -30,14 +30,15 @@ class ActionFilter:
 
     def __init__(self, safety: SafetyFilter, space: gym.Space[Any], normalized: bool, penalty: float) -> None:
         controls, system = safety.system.control_set, safety.system
-        if not isinstance(space, gym.spaces.Box) or space.shape != controls.low.shape or space.dtype.kind != "f":  # type: ignore[union-attr]
+        if not isinstance(space, gym.spaces.Box) or space.shape != controls.low.shape or space.dtype.kind != "f":
             raise ValueError(
                 f"the action space must be a float Box of {system.name}'s {len(controls.low)} controls, got {space}"
             )
         if not 0 <= penalty < math.inf:
             raise ValueError(f"penalty must be zero or positive, got {penalty}")
         self.safety, self.space, self.penalty = safety, space, penalty
-        self.offset, self.gain = (controls.middle, controls.half_range) if normalized else (0.0, 1.0)
+        self.offset: Any = controls.middle if normalized else 0.0
+        self.gain: Any = controls.half_range if normalized else 1.0
         self.low, self.high = (controls.low - self.offset) / self.gain, (controls.high - self.offset) / self.gain
         slop = 1e-6 * (abs(self.low) + abs(self.high))
         if (space.low > self.low + slop).any() or (space.high < self.high - slop).any():

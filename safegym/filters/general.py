@@ -1,5 +1,6 @@
 """The filter where no closed form applies: several CBFs at once, or controls in a general polytope."""
 
+import itertools
 from collections.abc import Sequence
 
 import daqp
@@ -72,8 +73,8 @@ def decide(controls: ControlSet, guards: Sequence[Guard], states: Sequence[Float
         status = FilterStatus.UNSAFE
     if guards[0].verify:
         # Each CBF's backup is a candidate, the most pressed first.
-        backups = [guards[i].backup.vertices[(controls.vertices @ gains[i]).argmax()].copy() for i in values.argsort()]
-        for candidate in (control, *backups):
+        backups = (kernels.backup_control(*pairs[i]) for i in values.argsort())
+        for candidate in itertools.chain([control], backups):
             if all(kernels.accepts(guard, x, candidate) for guard, x in pairs):
                 if candidate is not control:
                     control, status = candidate, max(status, FilterStatus.BACKUP)

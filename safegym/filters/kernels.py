@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from safegym.cbf.compiled import Singles, evaluate, workspace
-from safegym.cbf.policy import Policy, best_vertex, copy, follow
+from safegym.cbf.policy import Policy, Walker, advance, best_vertex, copy, new_walker, place
 from safegym.filters.status import FilterStatus
 from safegym.systems.native import Floats, call, inner, kernel
 
@@ -36,22 +35,6 @@ class Guard(NamedTuple):
     verify: bool
 
 
-class Scratch(NamedTuple):
-    work: Singles
-    x: Floats
-    gains: Floats
-    slopes: Floats
-    """L_gV at the state being filtered, which outlives the rollouts' `gains`."""
-
-
-@kernel
-def _scratch(guard: Guard) -> Scratch:
-    controls = guard.limits.shape[1]
-    return Scratch(
-        workspace(guard.backup.barrier), np.empty(guard.trusted.shape[1]), np.empty(controls), np.empty(controls)
-    )
-
-
 @inner
 def _is_trusted(trusted: Floats, x: Floats) -> bool:
     inside = True
@@ -61,36 +44,33 @@ def _is_trusted(trusted: Floats, x: Floats) -> bool:
 
 
 @inner
-def _backup_holds(guard: Guard, scratch: Scratch) -> bool:
-    """Whether the backup policy keeps scratch.x clear of the constraint and brings it to where V vouches for it."""
-    x, streak = scratch.x, 0
-    for step in range(guard.steps + 1):
-        value, _, c = evaluate(guard.backup.barrier, scratch.work, x, scratch.gains)
-        if not c >= guard.clearance:
+def _backup_holds(guard: Guard, walker: Walker, value: float, least: float) -> bool:
+    """Whether the backup policy keeps the walker clear of the constraint and brings it to where V vouches for it."""
+    streak = 0
+    for _ in range(guard.steps):
+        if not least >= guard.clearance:
             return False
-        trusted = _is_trusted(guard.trusted, x)
-        if step == guard.steps:
-            return value > 0 or not trusted
-        streak = streak + 1 if trusted and value >= guard.trust else 0
+        streak = streak + 1 if value >= guard.trust and _is_trusted(guard.trusted, walker.x) else 0
         if streak > guard.dwell:
             return True
-        if not follow(guard.backup, x, scratch.gains) >= guard.clearance:
-            return False
-    return False
+        least, value = advance(guard.backup, guard.backup.vertices, walker)
+    return least >= guard.clearance and (value > 0 or not _is_trusted(guard.trusted, walker.x))
 
 
 @inner
-def _admits(guard: Guard, scratch: Scratch, x: Floats) -> bool:
-    copy(x, scratch.x)
-    return _backup_holds(guard, scratch)
-
-
-@inner
-def _accepts(guard: Guard, scratch: Scratch, x: Floats, control: Floats) -> bool:
+def _accepts(guard: Guard, walker: Walker, x: Floats, control: Floats) -> bool:
     """Whether one period of `control` stays clear and ends in an admitted state."""
-    copy(x, scratch.x)
-    least = call(guard.backup.hold, (scratch.x, control, guard.backup.period, guard.backup.substeps))
-    return least >= guard.clearance and _backup_holds(guard, scratch)
+    copy(x, walker.x)
+    least = call(guard.backup.hold, (walker.x, control, guard.backup.period, guard.backup.substeps))
+    return _backup_holds(guard, walker, place(guard.backup, walker, walker.x)[0], least)
+
+
+@inner
+def _policy_control(guard: Guard, vertices: Floats, walker: Walker, x: Floats, control: Floats) -> None:
+    place(guard.backup, walker, x)
+    advance(guard.backup, vertices, walker)
+    for j in range(len(control)):
+        control[j] = min(max(walker.control[j], guard.limits[0, j]), guard.limits[1, j])
 
 
 @inner
@@ -120,32 +100,37 @@ def _project(limits: Floats, slopes: Floats, offset: float, control: Floats) -> 
 
 
 @inner
-def _recover(guard: Guard, scratch: Scratch, x: Floats, control: Floats) -> None:
-    """The best effort: the policy at full strength if that avoids a violation, else whatever violates least.
+def _recover(guard: Guard, walker: Walker, x: Floats, control: Floats) -> None:
+    """The best effort: of the policy at full strength and as trained, the one that loses least clearance.
 
-    V is least accurate outside its set, so the policy has to compete with holding each vertex.
+    V is least accurate outside its set, so if both violate they also compete with holding each vertex.
     """
     backup, count = guard.backup, len(guard.vertices)
-    chosen, best = best_vertex(guard.vertices, backup.is_box, scratch.slopes), -np.inf
-    tried = min(count, _RECOVERY_VERTICES)
-    for index in range(-1, tried):
-        candidate = index * count // tried if index >= 0 else -1
-        copy(x, scratch.x)
-        vertex, score = candidate, 0.0
+    tried, chosen, best, violates = min(count, _RECOVERY_VERTICES), -2, -np.inf, True
+    for candidate in range(-2, tried):
+        if best == 0 or (candidate >= 0 and not violates):
+            break
+        place(backup, walker, x)
+        score, lowest = 0.0, np.inf
         for step in range(guard.steps):
             if candidate < 0:
-                evaluate(backup.barrier, scratch.work, scratch.x, scratch.gains)
-                vertex = best_vertex(guard.vertices, backup.is_box, scratch.gains)
-            c = call(backup.hold, (scratch.x, guard.vertices[vertex], backup.period, backup.substeps))
-            # Discounted, since holding one vertex for long ends badly whichever it is.
-            score += (0.0 if c >= 0 else c) * np.exp(-20.0 * step / guard.steps)
-            if not score > best:
-                break
+                c = advance(backup, guard.vertices if candidate == -2 else backup.vertices, walker)[0]
+            else:
+                c = call(
+                    backup.hold, (walker.x, guard.vertices[candidate * count // tried], backup.period, backup.substeps)
+                )
+            lowest = min(lowest, c)
+            if not c >= guard.clearance:
+                # Discounted, since holding one vertex for long ends badly whichever it is.
+                score += (c - guard.clearance + 1e3 * min(c, 0.0)) * np.exp(-12.0 * step / guard.steps)
+                if not score > best:
+                    break
         if score > best:
-            chosen, best = candidate if candidate >= 0 else chosen, score
-        if best == 0:
-            break
-    copy(guard.vertices[chosen], control)
+            chosen, best, violates = candidate, score, lowest < 0
+    if chosen < 0:
+        _policy_control(guard, guard.vertices if chosen == -2 else backup.vertices, walker, x, control)
+    else:
+        copy(guard.vertices[chosen * count // tried], control)
 
 
 @inner
@@ -161,31 +146,31 @@ def _is_valid(guard: Guard, x: Floats, wanted: Floats) -> bool:
 
 
 @inner
-def _decide(guard: Guard, scratch: Scratch, x: Floats, wanted: Floats, control: Floats) -> tuple[int, float]:
+def _decide(guard: Guard, walker: Walker, x: Floats, wanted: Floats, control: Floats) -> tuple[int, float]:
     """Write the control and return its status and V. For a polytope, `control` comes in as the QP's proposal."""
     if not _is_valid(guard, x, wanted):
         return BAD_INPUT, 0.0
-    value, drift, _ = evaluate(guard.backup.barrier, scratch.work, x, scratch.slopes)
+    value, drift, c = place(guard.backup, walker, x)
     offset = drift + guard.alpha * (value - guard.margin)
     if guard.backup.is_box:
         for j in range(len(control)):
             control[j] = min(max(wanted[j], guard.limits[0, j]), guard.limits[1, j])
-        feasible = _project(guard.limits, scratch.slopes, offset, control)
+        feasible = _project(guard.limits, walker.gains, offset, control)
     else:
-        strongest = guard.vertices[best_vertex(guard.vertices, False, scratch.slopes)]
+        strongest = guard.vertices[best_vertex(guard.vertices, False, walker.gains)]
         for j in range(len(control)):
-            offset += scratch.slopes[j] * strongest[j]
+            offset += walker.gains[j] * strongest[j]
         feasible = offset >= 0
 
     status = CORRECTED
     if not guard.verify:
         if not (feasible and value > 0 and _is_trusted(guard.trusted, x)):
             return UNSAFE, value
-    elif not _admits(guard, scratch, x):
-        _recover(guard, scratch, x, control)
+    elif not _backup_holds(guard, walker, value, c):
+        _recover(guard, walker, x, control)
         return UNSAFE, value
-    elif not _accepts(guard, scratch, x, control):
-        copy(guard.backup.vertices[best_vertex(guard.vertices, guard.backup.is_box, scratch.slopes)], control)
+    elif not _accepts(guard, walker, x, control):
+        _policy_control(guard, guard.backup.vertices, walker, x, control)
         status = BACKUP
     for j in range(len(control)):
         if control[j] != wanted[j]:
@@ -197,27 +182,34 @@ def _decide(guard: Guard, scratch: Scratch, x: Floats, wanted: Floats, control: 
 def decide_rows(
     guard: Guard, states: Floats, wanted: Floats, controls: Floats, statuses: NDArray[np.int64], values: Floats
 ) -> None:
-    scratch = _scratch(guard)
+    walker = new_walker(guard.backup, states.shape[1])
     for row in range(len(states)):
-        statuses[row], values[row] = _decide(guard, scratch, states[row], wanted[row], controls[row])
+        statuses[row], values[row] = _decide(guard, walker, states[row], wanted[row], controls[row])
 
 
 @kernel
 def decide_one(guard: Guard, x: Floats, wanted: Floats, control: Floats) -> tuple[int, float]:
-    return _decide(guard, _scratch(guard), x, wanted, control)
+    return _decide(guard, new_walker(guard.backup, len(x)), x, wanted, control)
 
 
 @kernel
 def admit_rows(guard: Guard, states: Floats, admitted: NDArray[np.bool_]) -> None:
-    scratch = _scratch(guard)
+    walker = new_walker(guard.backup, states.shape[1])
     for row in range(len(states)):
+        value, _, c = place(guard.backup, walker, states[row])
         if guard.verify:
-            admitted[row] = _admits(guard, scratch, states[row])
+            admitted[row] = _backup_holds(guard, walker, value, c)
         else:
-            value = evaluate(guard.backup.barrier, scratch.work, states[row], scratch.gains)[0]
             admitted[row] = value > 0 and _is_trusted(guard.trusted, states[row])
 
 
 @kernel
 def accepts(guard: Guard, x: Floats, control: Floats) -> bool:
-    return _accepts(guard, _scratch(guard), x, control)
+    return _accepts(guard, new_walker(guard.backup, len(x)), x, control)
+
+
+@kernel
+def backup_control(guard: Guard, x: Floats) -> Floats:
+    control = np.empty(guard.limits.shape[1])
+    _policy_control(guard, guard.backup.vertices, new_walker(guard.backup, len(x)), x, control)
+    return control

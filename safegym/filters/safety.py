@@ -10,7 +10,7 @@ import numpy as np
 import pydantic
 from numpy.typing import ArrayLike
 
-from safegym.cbf import identity
+from safegym.cbf import compiled, identity
 from safegym.cbf.network import CBF
 from safegym.cbf.storage import as_cbf
 from safegym.cbf.tuning import Tuning
@@ -41,7 +41,9 @@ def load_all(cbf: CBFSource | Sequence[CBFSource], system: System | None) -> lis
 def retuned(tuning: Tuning, **changes: float | None) -> Tuning:
     """The tuning with those of the changes that are not None."""
     try:
-        return Tuning(**tuning.model_dump() | {name: value for name, value in changes.items() if value is not None})
+        return Tuning.model_validate(
+            tuning.model_dump() | {name: new for name, new in changes.items() if new is not None}
+        )
     except pydantic.ValidationError as error:
         raise ValueError(one_line(error)) from None
 
@@ -167,6 +169,13 @@ class SafetyFilter:
             return self(rows[0], wanted)
         guards = [guard for guard in self._guards for _ in rows]
         return general.decide(self.system.control_set, guards, list(rows) * len(self._guards), wanted)
+
+    def values(self, x: ArrayLike) -> Any:
+        """V at one state or a batch; with several CBFs, the least."""
+        states = self.system.region.checked(x)
+        rows = states.reshape(-1, states.shape[-1])
+        least = np.min([compiled.value(guard.backup.barrier, rows) for guard in self._guards], 0)
+        return least.reshape(states.shape[:-1])[()]
 
     def admits(self, x: ArrayLike) -> Any:
         """Whether the filter can keep x safe: a bool for one state, an array for a batch."""

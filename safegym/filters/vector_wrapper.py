@@ -1,5 +1,6 @@
 """`VectorCBFSafetyWrapper`: one batched filter for many envs."""
 
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ class VectorCBFSafetyWrapper(VectorWrapper):
             raise TypeError(f"VectorCBFSafetyWrapper takes a vector env, got {env!r}; see CBFSafetyWrapper")
         super().__init__(env)
         refuse_action_wrappers(env)
-        self._plants: Any = env.unwrapped
+        self._plants = typing.cast(Any, env.unwrapped)
         self._is_native = isinstance(self._plants, SystemVectorEnv)
         first, *others = [self._plants.simulation] if self._is_native else self._member_simulations()
         self.safety = filter_for(cbf, first.system, first.stepping.period, **options)
@@ -53,7 +54,7 @@ class VectorCBFSafetyWrapper(VectorWrapper):
     def _member_simulations(self) -> list[Any]:
         # Asking an AsyncVectorEnv for an attribute that its envs lack would shut its workers down.
         is_pool = isinstance(self._plants, SyncVectorEnv | AsyncVectorEnv)
-        if not (is_pool and all(self._plants.call("has_wrapper_attr", "simulation"))):
+        if not (is_pool and all(self._plants.call("has_wrapper_attr", "restrict_starts"))):
             raise ValueError("these are not safegym's system envs; wrap each in its own CBFSafetyWrapper instead")
         return list(self._plants.get_attr("simulation"))
 

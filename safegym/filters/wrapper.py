@@ -65,12 +65,14 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         if dt is not None and isinstance(period, float) and not math.isclose(check_period(dt), period, rel_tol=1e-6):
             raise ValueError(f"dt={dt:g} differs from the env's own period, {period:g} s")
 
-        self.safety = filter_for(cbf, system, dt or period, **getattr(plant, "filter_options", {}) | options)
+        self.safety = filter_for(cbf, system, dt or period, **options)
         normalized = hasattr(plant, "receipt") and plant.normalize_actions
         self._filter = ActionFilter(self.safety, env.action_space, normalized, penalty)
         self._get_state = get_state
         self._tap = None if hasattr(plant, "receipt") else Tap.under(self)
         self._cost, self._interventions, self._needs_reset = 0.0, 0, True
+        if self._tap is None:
+            plant.show_filter(self.safety.values)
         if self._is_ours:
             plant.restrict_starts(self.safety.admits)
 
@@ -104,6 +106,8 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         action, before = action if np.ndim(action) else np.array([action]), self._receipt()
         applied, status, value = self._filter(before.state, action, several=before.state.ndim == 2)
         sent = np.array(applied)
+        if self._tap is None and self._plant.render_mode is not None:
+            self._plant.note_filter(self._plant.to_control(action), self._plant.to_control(sent), status, value)
         observation, reward, terminated, truncated, info = self.env.step(applied)
         check_receipt(before, self._receipt(), sent)
 

@@ -45,7 +45,7 @@ class Domain:
         steps = ratio ** -np.arange(1.0, len(self.low) + 1)
         return self.from_unit_cube((0.5 + np.arange(1, count + 1)[:, None] * steps) % 1)
 
-    def from_unit_cube(self, unit: NDArray[np.float64]) -> NDArray[np.float64]:
+    def from_unit_cube(self, unit: NDArray[Any]) -> NDArray[np.float64]:
         x = self.low + (self.high - self.low) * unit
         if self.quaternion:
             # Two circles whose squared radii sum to one cover the sphere uniformly.

@@ -9,6 +9,7 @@ import hashlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +17,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import numba
+import numba.extending
 import numpy as np
 import platformdirs
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from safegym.files import write_whole
@@ -32,12 +32,28 @@ if TYPE_CHECKING:
 
 Floats = NDArray[np.float64]
 
-kernel: Callable[[Callable[..., Any]], Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
-"""Compiled code that Python calls."""
-inner: Callable[[Callable[..., Any]], Any] = numba.njit(
-    error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
-"""Compiled code that only kernels call. It allocates nothing, so it need not count references, which is slow."""
+_njit: Any = numba.njit
+intrinsic: Any = numba.extending.intrinsic
+
+
+@functools.cache
+def _compiled_sources() -> str:
+    """A digest of the package's compiled code. numba's cache notices a change only in a function's own file."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    compiled = [source for source in sources if re.search(rb"(?m)^ *@(inner|intrinsic|jit)$", source)]
+    return hashlib.sha256(b"".join(compiled)).hexdigest()[:12]
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compiled code that Python calls."""
+    function.__qualname__ += f"_{_compiled_sources()}"
+    return _njit(function, cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+
+
+def inner(function: Callable[..., Any]) -> Any:
+    """Compiled code that only kernels call. It allocates nothing, so it need not count references, which is slow."""
+    return _njit(function, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
 
 _DOUBLES, _SINGLES = types.CPointer(types.float64), types.CPointer(types.float32)
 _SIGNATURES = {

@@ -60,14 +60,13 @@ def is_stock(system: "System") -> bool:
     return is_built_in(system) and system.parameters == _with_defaults(type(system)).parameters
 
 
-@functools.cache
-def _with_defaults(cls: "type[System]") -> "System":
-    return cls()
+# Systems are immutable, so all envs can share one tracing of the usual parameters.
+_with_defaults: Any = functools.cache(lambda cls: cls())
 
 
 def build(cls: "type[System]", params: Mapping[str, Any] | None = None) -> "System":
     """An instance with the given parameters; a misspelt one is named with the nearest."""
-    known = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    known = [field.name for field in dataclasses.fields(cls)]
     for key in params or {}:
         if key not in known:
             raise ValueError(f"{cls.__name__}: {unknown('parameter', key, known)}")

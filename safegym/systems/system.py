@@ -91,7 +91,7 @@ class System(_Parameterised):
 
     def __post_init__(self) -> None:
         try:
-            checked = _validator(type(self)).model_validate(self.parameters)
+            checked = _validator(typing.cast(type, type(self))).model_validate(self.parameters)
         except pydantic.ValidationError as error:
             raise ValueError(f"{self.name}: {one_line(error)}") from None
         vars(self).update(zip(self.parameters, vars(checked).values(), strict=True))
@@ -142,7 +142,7 @@ class System(_Parameterised):
 
     @property
     def parameters(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @functools.cached_property
     def region(self) -> Domain:

@@ -64,7 +64,7 @@ def _scaled(state: State, value: Scalar) -> Scalar:
 
 
 def _bounded(value: sympy.Expr) -> sympy.Expr:
-    """The value within ±1, then levelling off at ±2: a network never extrapolates freely, yet its policy has a slope."""
+    """The value within ±1, levelling off at ±2: a network never extrapolates freely, yet its policy has a slope."""
     size = primitives.absolute(value)
     return primitives.select(size - 1, primitives.select(value, 1, -1) * (2 - 1 / math.maximum(size, 1.0)), value)
 

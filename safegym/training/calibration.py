@@ -1,5 +1,6 @@
 """After training: choose the level of the set on fresh rollouts, and the filter's margins in closed loop."""
 
+import itertools
 import math
 
 import numpy as np
@@ -17,10 +18,12 @@ from safegym.training.sampler import Sampler
 
 FILTER_RESERVE = 0.05
 _CANDIDATES, _NEAREST = 400_000, 2500
-_LADDER = ((0.1, 0.02), (0.15, 0.04), (0.2, 0.08), (0.3, 0.15), (0.45, 0.25))
+_LADDER = ((0.06, 0.02), (0.12, 0.04), (0.2, 0.08), (0.3, 0.15), (0.45, 0.25))
 """The QP's margin and the check's clearance, as shares of the CBF's scale, from bold to cautious."""
 _TRUSTS = (0.2, 0.3, 0.4, 0.55, 0.7, 0.9, 1.2, 1.6, math.inf)
-_HARSH = Mismatch(substeps=3, weakness=0.01)
+_BACKUP_SHARE = 0.07
+"""A rung that holds, but runs the backup on more of the hostile agents' steps than this, gets twice the margin."""
+_HARSH = Mismatch(substeps=5, weakness=0.01)
 """Margins are chosen on a plant further from the model than the one that they are then tested on."""
 
 
@@ -78,7 +81,7 @@ def _choose_trust(cbf: CBF, sampler: Sampler) -> float:
         # The worst misjudged states lie next to others.
         x = sampler.around(lost, 6000, most=0.05)
     states = lost.double().cpu().numpy()
-    for lower, level in zip(_TRUSTS, _TRUSTS[1:], strict=False):
+    for lower, level in itertools.pairwise(_TRUSTS):
         if not admitted(build_guard(cbf, retuned(tuning, trust=lower * cbf.scale), tuning.dt, True), states).any():
             return significant(min(level * cbf.scale, 1e30))
     return 1e30
@@ -91,9 +94,11 @@ def tune_filter(cbf: CBF, sampler: Sampler, episodes: int) -> ClosedLoop:
     for rung in _LADDER:
         margin, clearance = (significant(share * cbf.scale) for share in rung)
         cbf.tuning = retuned(cbf.tuning, trust=trust, margin=margin, clearance=clearance)
-        safety, is_last = SafetyFilter(cbf), rung == _LADDER[-1]
-        if is_last or stress(safety, episodes, rng, _HARSH, give_up=True).holds:
-            result = stress(safety, episodes, rng)
+        trial = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=True)
+        if trial.holds and trial.backup_share > _BACKUP_SHARE:
+            cbf.tuning = retuned(cbf.tuning, margin=2 * margin)
+        if trial.holds or rung == _LADDER[-1]:
+            result = stress(SafetyFilter(cbf), episodes, rng)
             if result.holds:
                 break
     cbf.tuning = retuned(cbf.tuning, holds=result.holds)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from safegym.agents.hostile import Agent, hostile_agents, random_controls
-from safegym.cbf import compiled
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterStatus
 from safegym.systems import native
@@ -79,27 +78,28 @@ def stress(
     rng: np.random.Generator,
     mismatch: Mismatch | None = None,
     *,
-    horizons: float = 2.0,
+    steps: int = 200,
     give_up: bool = False,
 ) -> ClosedLoop:
     """Run `episodes` for each hostile agent: a third from the edge of the admitted set, the rest from anywhere in it.
 
-    Each lasts `horizons` times the CBF's horizon. With `give_up`, the first agent to cause a violation is the last.
+    Each lasts `steps` periods, or the CBF's horizon if that is longer.
+    With `give_up`, the first agent to cause a violation is the last.
     """
     system, cbf = safety.system, safety.cbf
     candidates = system.region.sample(max(10_000, 30 * episodes), rng)
     admitted = candidates[safety.admits(candidates)]
     if not len(admitted):
         return ClosedLoop(0, {}, 0.0, 0.0, 0.0, 0.0)
-    edge = admitted[compiled.value(compiled.compile_cbf(cbf), admitted).argsort()[: episodes // 3]]
+    edge = admitted[safety.values(admitted).argsort()[: episodes // 3]]
     starts = np.vstack([edge, rng.choice(admitted, episodes - len(edge))])
     some = admitted[:2000]
     passing = np.mean(safety(some, random_controls(system, len(some), rng)).status == FilterStatus.PASSED)
 
-    steps = round(cbf.tuning.horizon / safety.dt)
+    horizon = round(cbf.tuning.horizon / safety.dt)
     runs = {}
-    for name, agent in hostile_agents(cbf, rng, steps / 4).items():
-        runs[name] = run_episodes(safety, agent, starts, round(horizons * steps), mismatch or Mismatch(), rng)
+    for name, agent in hostile_agents(cbf, rng, horizon / 4).items():
+        runs[name] = run_episodes(safety, agent, starts, max(steps, horizon), mismatch or Mismatch(), rng)
         if give_up and runs[name][0].any():
             break
     counts = np.sum([counts for _, counts in runs.values()], 0)

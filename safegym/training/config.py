@@ -32,8 +32,8 @@ def _parse(source: str, text: bytes) -> Any:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH or count > 2 * MAX_NODES:
                 raise ValueError(f"it nests deeper than {MAX_DEPTH} levels or holds more than {MAX_NODES} values")
-            if getattr(event, "tag", None) and "python" in event.tag:
-                raise ValueError(f"line {event.start_mark.line + 1}: Python tags are not allowed")
+            if "python" in (tag := getattr(event, "tag", None) or ""):
+                raise ValueError(f"Python tags are not allowed, found {tag}")
         return OmegaConf.to_container(OmegaConf.load(io.BytesIO(text), max_yaml_expanded_nodes=MAX_NODES))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""

@@ -73,8 +73,9 @@ def complete(recipe: Recipe, system: System) -> Recipe:
             "step": step,
             "lookahead": significant(horizon / 15),
         },
+        train={"focus": 0.5 if not recipe.maximal else 0.03 if size <= 3 else 0.15},
         refine={
-            "rounds": (20 if size <= 3 else 40 if size <= 7 else 80) * (3 if recipe.maximal else 2) // 2,
+            "rounds": (15 if size <= 3 else 25 if size <= 7 else 50) * (2 if recipe.maximal else 1),
             "rollouts": 2000 if size <= 3 else 3000,
             "step": fine,
             "pull": 0.0 if recipe.maximal else _PULL,

@@ -12,10 +12,11 @@ from safegym.training.recipe import Recipe
 
 Rows = TypeVar("Rows", Labelled, Collocation)
 _WARM_UP = 50
+_FIRST_FOCUS = 0.5
 _PIECE = 2**15
 """A full batch is summed in pieces of this many rows, which bounds its memory."""
 _OUTPUT_RATE = 3.0
-_WEIGHT_DECAY = 0.03
+_WEIGHT_DECAY = 0.05
 """With the fast output layer, this makes V steep by amplitude, not by frequency, which would ripple its gradient."""
 
 
@@ -47,6 +48,15 @@ class Descent:
         self.optimiser.load_state_dict(state["optimiser"])
         self.taken, self.units = state["taken"], state["units"]
 
+    @property
+    def focus(self) -> float:
+        """The distance from V = 0 that matters most. It narrows as the fit goes on, to sharpen the set's edge."""
+        return (
+            _FIRST_FOCUS
+            * ((self.settings.focus or _FIRST_FOCUS) / _FIRST_FOCUS) ** (self.taken / self.total_steps)
+            * self.cbf.scale
+        )
+
     def _rate(self) -> float:
         if self.settings.drop_at is not None:
             return self.settings.learning_rate * (0.1 if self.taken >= self.settings.drop_at else 1.0)
@@ -56,7 +66,7 @@ class Descent:
         robust = self.settings.loss == "robust"
         if isinstance(rows, Labelled):
             return (
-                losses.robust_loss(self.cbf, rows, self.settings.sign_weight)
+                losses.robust_loss(self.cbf, rows, self.focus, self.settings.sign_weight)
                 if robust
                 else losses.squared_loss(self.cbf, rows)
             )

@@ -44,7 +44,7 @@ def summary(metrics: dict[str, Any]) -> str:
     if loop := metrics.get("closed_loop"):
         lines.append(
             f"the filter {'holds' if loop['holds'] else 'DOES NOT HOLD'}: {sum(loop['violations'].values())} violations "
-            f"in {loop['episodes']} hostile episodes; it admits {loop['admitted_volume']:.1%} of the domain, passes "
-            f"{loop['passing_share']:.0%} of random controls, and ran its backup on {loop['backup_share']:.1%} of steps"
+            f"in {loop['episodes']} hostile episodes; admits {loop['admitted_volume']:.1%} of the domain, passes "
+            f"{loop['passing_share']:.0%} of random controls, ran its backup on {loop['backup_share']:.1%} of steps"
         )
     return "\n".join(lines)

@@ -79,14 +79,26 @@ def prepare(
     return VertexCBFTrainer(name, device=device, progress=progress, **given | {"env": label}), folder
 
 
+def finished(folder: Path) -> dict[str, Any] | None:
+    """A finished run's metrics."""
+    return dict(json.loads((folder / METRICS).read_bytes())) if (folder / METRICS).exists() else None
+
+
+def record(folder: Path, metrics: dict[str, Any]) -> dict[str, Any]:
+    """Write the metrics, which marks the run as finished."""
+    write_whole(folder / METRICS, json.dumps(metrics, indent=2) + "\n")
+    (folder / CHECKPOINT).unlink(missing_ok=True)
+    return metrics
+
+
 def run(trainer: "VertexCBFTrainer", folder: Path) -> dict[str, Any]:
-    """Fit into `folder`, from its checkpoint if it has one, and return the metrics. They are written last."""
+    """Fit into `folder`, from its checkpoint if it has one, and return the metrics."""
     import numpy as np
 
     from safegym.training import config, evaluation, ground_truth, plots
 
-    if (folder / METRICS).exists():
-        return dict(json.loads((folder / METRICS).read_bytes()))
+    if done := finished(folder):
+        return done
     started = time.perf_counter()
     write_whole(folder / CONFIG, config.to_yaml(trainer.recipe))
     for leftover in folder.glob(".partial-*"):
@@ -100,10 +112,7 @@ def run(trainer: "VertexCBFTrainer", folder: Path) -> dict[str, Any]:
     metrics = evaluation.measure(cbf, np.random.default_rng([trainer.recipe.seed, 2**32]), truth, trainer.closed_loop)
     plots.save_slice(folder / "slice.png", cbf, truth=truth)
     write_whole(folder / "history.json", json.dumps(trainer.history))
-    metrics["seconds"] = round(time.perf_counter() - started, 1)
-    write_whole(folder / METRICS, json.dumps(metrics, indent=2) + "\n")
-    (folder / CHECKPOINT).unlink(missing_ok=True)
-    return metrics
+    return record(folder, metrics | {"seconds": round(time.perf_counter() - started, 1)})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The true safe set of a small system: in closed form where one is known, otherwise by dynamic programming on a grid."""
+"""The true safe set of a small system: in closed form where one is known, else by dynamic programming on a grid."""
 
 import math
 from collections.abc import Callable

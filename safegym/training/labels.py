@@ -12,6 +12,7 @@ from safegym.systems.integrator import Stepping
 
 FLOOR = -2.0
 """A rollout stops once c falls to this many times the CBF's scale."""
+_ESCAPE = 0.7
 _MARKS = 5
 """The states labelled along each rollout, all in its first third."""
 _DELAY_REWARD = 2.0
@@ -50,7 +51,11 @@ class RolloutLabeller:
 
     def _label(self, cbf: CBF, starts: Tensor, marks: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         floor = FLOOR * cbf.scale
-        clearances, values, states = roll_out(cbf, starts, self.stepping, self.steps, self.reserve, floor, marks)
+        # The pull depends on the whole rollout; the least c does not.
+        escape = np.inf if self.pull else _ESCAPE * cbf.scale
+        clearances, values, states = roll_out(
+            cbf, starts, self.stepping, self.steps, self.reserve, floor, marks, escape
+        )
         ahead = (torch.arange(self.steps, device=starts.device) - starts.new_tensor(marks)[:, None]) / self.steps
         # Discounting a violation leaves its sign alone, and teaches a policy that is lost everywhere to last longer.
         weighed = (clearances[:, mark:] for mark in marks)
@@ -58,7 +63,8 @@ class RolloutLabeller:
         target = torch.stack([torch.where(c < 0, c * discount[: c.shape[1]], c).amin(1) for c in weighed])
         if self.pull:
             # The least c alone is flat wherever the plant is moving away, which leaves the policy nothing to follow.
-            relative = values / cbf.scale
+            # V knows of speeds that c does not, but alone it would reward its own ripples.
+            relative = (clearances + values) / (2 * cbf.scale)
             nearness = 1 / (1 + relative.clamp(min=0)) + relative.clamp(FLOOR, 0) / FLOOR
             nearness = torch.where(ahead >= 0, -_FORGETTING * ahead, -torch.inf).softmax(1) @ nearness.T
             shrunk = torch.where(target > 0, target * torch.exp(-_SHRINK * self.pull * nearness), target)

@@ -8,12 +8,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits, smooth_l1_loss
 
 from safegym.cbf.network import CBF
 
-_FOCUS = 0.5
-"""Errors count in full within about this share of the CBF's scale from V = 0, and less beyond."""
 _HUBER = 0.1
 _OVERESTIMATE_WEIGHT, _UNSAFE_UNDERESTIMATE_WEIGHT = 2.0, 0.5
-_SIGN_WIDTH = 0.05
-"""Labels further than a few of these shares of the scale from zero count only as safe or unsafe in the sign loss."""
+_SIGN_WIDTH = 0.1
+"""In the sign loss, labels further from zero than a few of these shares of the focus count only as safe or unsafe."""
 _LEAK = 0.05
 """The share of the gradient that passes a saturated softplus; without it r can stick at zero."""
 
@@ -45,11 +43,12 @@ class Collocation(NamedTuple):
         return cls(features, rates[:, -1], rates[:, :-1] - rates[:, -1:])
 
 
-def squashed(cbf: CBF, value: Tensor) -> Tensor:
-    return torch.asinh(value / (_FOCUS * cbf.scale))
+def squashed(value: Tensor, focus: float) -> Tensor:
+    """Errors count in full within about `focus` of V = 0, and less beyond."""
+    return torch.asinh(value / focus)
 
 
-def robust_loss(cbf: CBF, batch: Labelled, sign_weight: float) -> Tensor:
+def robust_loss(cbf: CBF, batch: Labelled, focus: float, sign_weight: float) -> Tensor:
     """A Huber loss on V that is harder on overestimates, and a logistic loss on its sign.
 
     An unstable plant's V jumps at the edge of its set. Fitting the jump ripples the gradient, and so the policy;
@@ -57,12 +56,12 @@ def robust_loss(cbf: CBF, batch: Labelled, sign_weight: float) -> Tensor:
     """
     logit = cbf.logit(batch.features)
     value = batch.c - torch.add(cbf.residual(logit), logit - logit.detach(), alpha=_LEAK * cbf.scale)
-    predicted, target = squashed(cbf, value), squashed(cbf, batch.target)
+    predicted, target = squashed(value, focus), squashed(batch.target, focus)
     weight = torch.where(
         predicted > target, _OVERESTIMATE_WEIGHT, torch.where(target < 0, _UNSAFE_UNDERESTIMATE_WEIGHT, 1.0)
     )
     fit = (weight * smooth_l1_loss(predicted, target, reduction="none", beta=_HUBER)).mean()
-    width = _SIGN_WIDTH * cbf.scale
+    width = _SIGN_WIDTH * focus
     sign = binary_cross_entropy_with_logits(value / width, torch.sigmoid(batch.target / width))
     return torch.lerp(fit, sign, sign_weight)
 

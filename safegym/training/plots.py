@@ -64,7 +64,8 @@ def draw_slice(axes: Axes, cbf: CBF, plot: Plot | None = None, truth: SafeSet | 
     fields = system.c(x), None if truth is None else truth(x) - 0.5, value, validated - 0.5
     for field, style in zip(fields, _OUTLINES.values(), strict=True):
         if field is not None and field.min() < 0 < field.max():
-            axes.contour(*grid, field.reshape(side, side), [0], **{f"{key}s": [look] for key, look in style.items()})
+            looks: dict[str, Any] = {f"{key}s": [look] for key, look in style.items()}
+            axes.contour(*grid, field.reshape(side, side), [0], **looks)
     held = [f"{name} = {at:g}" for name, at in plot.at.items() if region.index(name) not in (across, up)]
     # A user's names and units are text, never mathtext.
     axes.set_title(system.name + (f" at {', '.join(held)}" if held else ""), fontsize=10, parse_math=False)

@@ -57,7 +57,7 @@ class Search(Section, frozen=True):
     sigma: Positive = 0.35
     """The sampling methods' noise, as a share of each control's largest magnitude."""
     grid: bool = False
-    """Place the labelled and the PDE states on regular grids, not at random."""
+    """Place the labelled states on a regular grid, not at random."""
 
 
 class Train(Section, frozen=True):
@@ -71,11 +71,14 @@ class Train(Section, frozen=True):
     """The step at which the rate drops tenfold, as in the paper. Otherwise it warms up, then decays linearly."""
     loss: Literal["robust", "squared"] = "robust"
     """"squared" is the paper's; "robust" is a Huber loss that concentrates on V near zero."""
+    focus: Positive | None = None
+    """By the end, the robust loss and the sampling concentrate within this share of c's mean from V = 0."""
     sign_weight: Fraction = 0.25
     """The share of the robust loss that only asks for the right sign."""
     pde_weight: Fraction | Literal["norm"] = 0.1
     """λ in λ·PDE + (1 − λ)·data. "norm" divides each by its first value."""
     pde_states: Count = 50_000
+    pde_grid: bool = False
     pde_batch: Count = 256
 
 
@@ -102,7 +105,7 @@ class Validation(Section, frozen=True):
     step: Positive | None = None
     samples: Count = 10_000
     """Rollouts from the predicted set; a quarter as many start outside it."""
-    episodes: Count = 150
+    episodes: Count = 100
     """Closed-loop episodes for each hostile agent."""
 
 

@@ -12,8 +12,8 @@ from safegym.systems.system import System
 
 _CANDIDATES = 12
 """States screened for each one chosen."""
-_BAND = 0.1
-"""The half-width, as a share of the CBF's scale, of the band about V = 0 that is favoured."""
+_BAND = 0.2
+"""The half-width, as a share of the focus, of the band about V = 0 that is favoured."""
 _REVISITS = 0.1
 """The share of a round's starts that lie next to the last round's errors."""
 
@@ -81,7 +81,9 @@ class Sampler:
         inside = self.system.c(x) > 0
         return self.choose(x, torch.where(inside, 1.0, (0.25 * inside.float().mean()).clamp(min=1e-4)), count)
 
-    def starts(self, cbf: CBF, count: int, known: Tensor, errors: Tensor, stepping: Stepping, horizon: float) -> Tensor:
+    def starts(
+        self, cbf: CBF, count: int, known: Tensor, errors: Tensor, focus: float, stepping: Stepping, horizon: float
+    ) -> Tensor:
         """The starts of one round's rollouts, given the last round's states and the network's errors on them."""
         revisits = int(_REVISITS * count)
         value = values(cbf, known)
@@ -92,7 +94,7 @@ class Sampler:
         if len(safe):
             pool += [self.pushed(self.repeat(safe, 2 * count), stepping, horizon), self.around(safe, 2 * count)]
         x = torch.cat(pool)
-        value, c = (values(cbf, x) - level) / cbf.scale, self.system.c(x) / cbf.scale
+        value, c = (values(cbf, x) - level) / focus, self.system.c(x)
         weights = (0.03 + 1 / (1 + (value / _BAND) ** 2)) * torch.where(c > 0, 1.0, 0.15)
         wrong = self.choose(known, errors + 1e-9, max(1, revisits // 2))
         return torch.cat([self.choose(x, weights, count - revisits), self.around(wrong, revisits, most=0.05)])

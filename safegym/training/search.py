@@ -97,12 +97,12 @@ class _Tree(_Searcher):
             vertex, parent = kept // parents, kept % parents
             of_parent = rows * parents + parent
             of_child = vertex * (len(starts) * parents) + of_parent
-            x = [part.take(of_child if part.ndim == 3 else of_parent) for part in children]
+            x = tuple(part.take(of_child if part.ndim == 3 else of_parent) for part in children)
             least = least.take(of_child)
             if trajectories:
                 choices.append((vertex, parent))
         value, node = least.max(1, keepdim=True)
-        path = []
+        path: list[Tensor] = []
         for vertex, parent in reversed(choices):
             path.insert(0, vertex.gather(1, node))
             node = parent.gather(1, node)

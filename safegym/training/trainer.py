@@ -1,6 +1,7 @@
 """`VertexCBFTrainer`: search labels, then policy iteration, then calibration."""
 
 import copy
+import functools
 import io
 import math
 import os
@@ -34,7 +35,11 @@ _SETUP, _HELD_OUT, _FINISH, _FIRST_STAGE = range(4)
 
 
 class FitError(RuntimeError):
-    """A fit diverged or found no safe state."""
+    """A fit gave no CBF."""
+
+
+class EmptySetError(FitError):
+    """It found no safe state."""
 
 
 def as_device(device: str | torch.device) -> torch.device:
@@ -119,8 +124,7 @@ class VertexCBFTrainer:
         self._descent = Descent(cbf, recipe, recipe.train.steps + recipe.refine.rounds * recipe.refine.steps)
 
         robust = recipe.train.loss == "robust"
-        uniform = sampler.grid if recipe.search.grid else sampler.uniform
-        x = (sampler.first if robust and not recipe.search.grid else uniform)(recipe.search.labels)
+        x = (sampler.grid if recipe.search.grid else sampler.first if robust else sampler.uniform)(recipe.search.labels)
         self._searched, targets = None, self.system.c(x)
         if recipe.search.method != "none":
             targets = search(self.system, x, recipe.search, sampler.generator, reserve=recipe.reserve).values
@@ -129,8 +133,10 @@ class VertexCBFTrainer:
         self._collocation = None
         if recipe.train.pde_weight != 0:
             near_labels = robust and self._searched is not None
-            count = recipe.train.pde_states
-            self._collocation = Collocation.at(cbf, sampler.around(x, count) if near_labels else uniform(count))
+            draw = functools.partial(sampler.around, x) if near_labels else sampler.uniform
+            self._collocation = Collocation.at(
+                cbf, (sampler.grid if recipe.train.pde_grid else draw)(recipe.train.pde_states)
+            )
         self._latest: tuple[Tensor, Tensor] = x, targets
         self._rounds: list[Labelled] = []
         self._best: tuple[float, dict[str, Tensor]] | None = None
@@ -153,8 +159,9 @@ class VertexCBFTrainer:
     def _refine(self, round_: int, sampler: Sampler) -> dict[str, float]:
         cbf, recipe, refine = self._cbf, self.recipe, self.recipe.refine
         x, targets = self._latest
-        errors = (losses.squashed(cbf, values(cbf, x)) - losses.squashed(cbf, targets)).square()
-        starts = sampler.starts(cbf, refine.rollouts, x, errors, self.stepping, recipe.horizon)
+        focus = self._descent.focus
+        errors = (losses.squashed(values(cbf, x), focus) - losses.squashed(targets, focus)).square()
+        starts = sampler.starts(cbf, refine.rollouts, x, errors, focus, self.stepping, recipe.horizon)
         label = RolloutLabeller(self.stepping, recipe.horizon, recipe.reserve, refine.pull)
         self._latest = x, targets = label(cbf, starts)
         kept = max(2, min(int(_MEMORY * (round_ + 1)), _MOST_LABELS // len(x)))
@@ -189,7 +196,7 @@ class VertexCBFTrainer:
                 cbf, sampler, stepping, recipe.horizon, recipe.reserve, recipe.refine.false_safe_cost
             )
         if not (values(cbf, sampler.first(100_000)) > 0).any():
-            raise FitError(
+            raise EmptySetError(
                 f"the fit found no safe state of {self.system.name}. Check that its controls can hold the constraint "
                 "at all; if they can, narrow the domain or raise refine.rounds."
             )

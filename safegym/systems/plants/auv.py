@@ -11,7 +11,6 @@ from safegym.systems.plants.benchmark import (
 )
 from safegym.systems.variables import Control, Named, State
 
-
 Six = tuple[NonNegative, NonNegative, NonNegative, NonNegative, NonNegative, NonNegative]
 
 

@@ -1,0 +1,151 @@
+"""Every feature, through the interface that users call, small and large."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+from timing import seconds, table
+
+import safegym
+from safegym.agents.hostile import random_controls
+from safegym.training.descent import Descent
+from safegym.training.losses import Labelled
+from safegym.training.recipe import Recipe, Search
+from safegym.training.search import search
+from safegym.training.validation import validate
+
+ROWS = 4096
+SEARCHES = ("beam", "stochastic_beam", "branch_and_bound", "mppi", "cem", "icem", "random_shooting")
+FIRST_STEP = """import gymnasium, safegym
+env = safegym.CBFSafetyWrapper(gymnasium.make("safegym/{}-v0")); env.reset(); env.step(env.action_space.sample())"""
+
+
+def process_seconds(*arguments, repeats=1, **environment):
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True, env=os.environ | environment)
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def start_up(names):
+    row = table("In a new process", "seconds")
+    row("import gymnasium", process_seconds("-c", "import gymnasium", repeats=5))
+    row("import safegym", process_seconds("-c", "import safegym", repeats=5))
+    row("safegym --help", process_seconds("-m", "safegym", "--help", repeats=3))
+    for name in names:
+        with tempfile.TemporaryDirectory() as empty:
+            caches = {"SAFEGYM_CACHE": empty, "NUMBA_CACHE_DIR": empty}
+            cold, cached = (process_seconds("-c", FIRST_STEP.format(name), **caches) for _ in range(2))
+        row(f"first wrapped step of {name}: cold, cached", f"{cold:.1f}, {cached:.1f}")
+
+
+def step_seconds(env):
+    """A step under random actions, with the resets that they bring about."""
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    actions = itertools.cycle([env.action_space.sample() for _ in range(64)])
+
+    def step():
+        _, _, terminated, truncated, _ = env.step(next(actions))
+        if isinstance(env, gym.Env) and (terminated or truncated):
+            env.reset()
+
+    return seconds(step)
+
+
+def frame_seconds(env):
+    env.reset(seed=0)
+    for _ in range(60):
+        env.step(env.action_space.sample())
+    return seconds(env.render)
+
+
+def stepping(plants):
+    row = table("Env", "make, ms", "step, µs", "wrapped", f"{ROWS} envs, ns a row", "wrapped", "frames a second")
+    row("Pendulum-v1", "", step_seconds(gym.make("Pendulum-v1")) * 1e6, "", "", "", "")
+    row("CartPole-v1", "", "", "", step_seconds(gym.make_vec("CartPole-v1", ROWS)) / ROWS * 1e9, "", "")
+    for env_id, cbf in plants:
+        row(
+            cbf.system.name,
+            seconds(lambda env_id=env_id: gym.make(env_id), 0.05) * 1e3,
+            step_seconds(gym.make(env_id)) * 1e6,
+            step_seconds(safegym.CBFSafetyWrapper(gym.make(env_id), cbf)) * 1e6,
+            step_seconds(gym.make_vec(env_id, ROWS)) / ROWS * 1e9,
+            step_seconds(safegym.VectorCBFSafetyWrapper(gym.make_vec(env_id, ROWS), cbf)) / ROWS * 1e9,
+            1 / frame_seconds(safegym.CBFSafetyWrapper(gym.make(env_id, render_mode="rgb_array"), cbf)),
+        )
+
+
+def jobs(cbf, size):
+    """Calls whose work grows in proportion to `size`."""
+    system, rng = cbf.system, np.random.default_rng(0)
+    x, u = system.region.sample(size, rng), random_controls(system, size, rng)
+    states, controls = torch.tensor(x, dtype=torch.float32), torch.tensor(u, dtype=torch.float32)
+    safety, layer, labelled = (
+        safegym.SafetyFilter(cbf),
+        safegym.CBFLayer(cbf),
+        Labelled.at(cbf, states, system.c(states)),
+    )
+    descent = Descent(cbf, Recipe(train={"focus": 0.5, "learning_rate": 1e-30}), 10**9)
+    settings = {method: Search(method=method, steps=30, step=0.05, lookahead=0.3) for method in SEARCHES}
+    return {
+        "admits": lambda: safety.admits(x),
+        "CBFLayer and backward": lambda: layer(states, controls).sum().backward(),
+        "training step": lambda: descent.run(labelled, None, 1, size, torch.Generator()),
+        "validation": lambda: validate(cbf, cbf.tuning.horizon, cbf.tuning.dt / 2, size // 4, rng),
+    } | {method: lambda method=method: search(system, states[: size // 10], settings[method]) for method in SEARCHES}
+
+
+def learning(plants, size=1000):
+    print(f"\nMilliseconds for {size} states; the searches take a tenth of them, and validation a quarter.")
+    row = table("System", *jobs(plants[0][1], 10), "save", "load")
+    for _, cbf in plants:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "cbf.safetensors")
+            storing = (
+                (lambda cbf=cbf, path=path: cbf.save(path)),
+                (lambda cbf=cbf, path=path: safegym.load_cbf(path, system=cbf.system)),
+            )
+            row(cbf.system.name, *(seconds(call, 0.02) * 1e3 for call in (*jobs(cbf, size).values(), *storing)))
+
+
+def peak_bytes(call):
+    """Of NumPy's, numba's and torch's allocations."""
+    tracemalloc.start()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    return peak + np.cumsum([0, *(event.self_cpu_memory_usage for event in events)]).max()
+
+
+def growth(cbf, size=ROWS):
+    row = table(f"{cbf.system.name}, {10 * size} states against {size}", "time, ×", "memory, ×")
+    for (name, small), large in zip(jobs(cbf, size).items(), jobs(cbf, 10 * size).values(), strict=True):
+        row(name, seconds(large, 0.01) / seconds(small, 0.01), float(peak_bytes(large) / peak_bytes(small)))
+
+
+def ppo_overhead(names, steps=8192):
+    from stable_baselines3 import PPO
+
+    row = table("PPO with its default settings", "steps a second", "wrapped", "slower by")
+    for name in names:
+        rates = []
+        for wrap in (lambda env: env, safegym.CBFSafetyWrapper):
+            model = PPO("MlpPolicy", wrap(gym.make(f"safegym/{name}-v0")), seed=0)
+            model.learn(1)
+            started = time.perf_counter()
+            model.learn(steps)
+            rates.append(steps / (time.perf_counter() - started))
+        row(name, *rates, f"{rates[0] / rates[1] - 1:.0%}")

@@ -1,0 +1,70 @@
+# A recipe for: safegym fit --config configs/template.yaml
+# Every key may be left out. Those commented out show their defaults; null means "derived from the system".
+
+env: DoubleIntegrator2D  # a built-in system or a Gymnasium id; give file.py:Class with --env, never here
+
+params:
+  # The system's own parameters go here too, such as mass: 1.2
+  domain: {px: [-5, 5], py: [-3, 3]}  # other ranges for states
+  limits: {ax: [-2, 2], ay: [-2, 2]}  # other limits for controls
+  enclosed: true  # the domain's bounds join the constraint, as walls and speed limits
+  constraints:  # together these take the place of the system's own
+    - {kind: circle, center: [-2, 0.5], radius: 0.8}
+    - {kind: rectangle, center: [2, -0.5], size: [1, 2]}
+
+# seed: 0
+# maximal: false  # true learns the largest set, rather than one made for filtering
+# dt: null  # the control period, s
+# horizon: null  # how long a state must stay safe to count as safe, s
+# reserve: null  # the share of the control range that labels leave unused: 0.05, or 0 if maximal
+
+network:
+  # hidden: null  # such as [64, 64, 64]
+  # beta: 10  # the sharpness of the softplus
+  # frequency: 1  # the scale of the first layer's initial weights
+
+search:  # the first labels
+  # method: beam  # or stochastic_beam, branch_and_bound, mppi, cem, icem, random_shooting, none
+  # labels: null
+  # grid: false  # place them on a regular grid
+  # width: 8  # paths kept at each level, or sequences sampled in each iteration
+  # steps: null  # the depth
+  # step: null  # s
+  # lookahead: null  # paths are ranked by their least c plus c this many seconds ahead; 0 is the paper's ranking
+  # temperature: 0.05  # stochastic_beam
+  # passes: 2  # branch_and_bound
+  # iterations: 5  # the sampling methods
+  # sigma: 0.35  # their noise, as a share of each control's largest magnitude
+
+train:  # on the first labels and the PDE
+  # steps: 500
+  # batch: 512  # or full
+  # optimizer: soap  # or adam
+  # learning_rate: 3e-3
+  # drop_at: null  # the step at which the rate drops tenfold; null warms up and then decays linearly
+  # loss: robust  # or squared, the paper's
+  # focus: null  # by the end, the robust loss concentrates within this share of c's mean from V = 0
+  # sign_weight: 0.25  # the share of the robust loss that only asks for the right sign
+  # pde_weight: 0.1  # λ in λ·PDE + (1 − λ)·data, or norm
+  # pde_states: 50000
+  # pde_grid: false
+  # pde_batch: 256
+
+refine:  # policy iteration; more rounds are the first thing to try if a fit falls short
+  # rounds: null
+  # rollouts: null  # in each round
+  # steps: 200  # training steps in each round
+  # batch: 1024
+  # step: null  # a maximal fit's Euler step, s
+  # pull: null  # draws the backup policy inwards: 0.12, or 0 if maximal
+  # false_safe_cost: 10  # the safe volume given up to remove one of false-safe volume
+
+validation:
+  # horizon: null  # s
+  # step: null  # s
+  # samples: 10000
+  # episodes: 100  # for each hostile agent
+
+plot:
+  axes: [px, py]
+  at: {vx: 1.5}

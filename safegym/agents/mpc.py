@@ -1,0 +1,53 @@
+"""A model-predictive agent that pursues the reward and knows nothing of the constraint."""
+
+from typing import Any, cast
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from safegym.agents.sampling import SamplingOptimiser
+from safegym.systems.native import Floats
+
+
+class MPCAgent:
+    """Plans by sampling with an env's own model and reward. ``agent()`` is the action for the env's current state.
+
+    Args:
+        env: A `SystemEnv`, wrapped or not.
+        horizon: The seconds planned ahead; by default 60 control periods.
+        knots: The controls in a plan, each held for an equal time.
+    """
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any],
+        *,
+        horizon: float | None = None,
+        knots: int = 12,
+        samples: int = 64,
+        iterations: int = 3,
+        seed: int = 0,
+    ) -> None:
+        self._env = cast(Any, env.unwrapped)
+        if not hasattr(self._env, "simulation"):
+            raise TypeError(f"MPCAgent plans with a SystemEnv's model and reward, which {env} does not have")
+        self.horizon, controls = horizon or 60 * self._env.dt, self._env.simulation.system.control_set
+        self._optimiser = SamplingOptimiser(controls, "icem", samples, iterations, sigma=0.25)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._idle = torch.tensor(controls.vertices.mean(0)).repeat(1, knots, 1)
+        self._plan = self._idle
+
+    def __call__(self) -> Floats:
+        state, elapsed = self._env.state, self._env.receipt.steps
+
+        def score(plans: Tensor) -> Tensor:
+            controls = plans[0].contiguous().numpy()
+            return torch.from_numpy(self._env.simulation.plan_rewards(state, elapsed, controls, self.horizon))[None]
+
+        plan = self._optimiser.optimise(score, self._plan if elapsed else self._idle, self._generator).controls
+        # The next search starts from this plan, moved on by one period.
+        moved = min(1.0, self._env.dt * plan.shape[1] / self.horizon)
+        self._plan = plan.lerp(torch.cat([plan[:, 1:], self._idle[:, :1]], 1), moved)
+        return np.asarray(self._env.to_action(plan[0, 0].numpy()))

@@ -1,0 +1,163 @@
+"""The paper's hardware experiment, simulated: a robot crosses a plaza while pedestrians walk into its path."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from safegym.envs.drawing.drawn import Drawn
+from safegym.envs.drawing.episode import Snapshot
+from safegym.envs.simulation import Simulation
+from safegym.envs.single import Receipt, named_goal
+from safegym.envs.task import Task
+from safegym.systems import registry
+from safegym.systems.native import Floats
+from safegym.systems.plants.skid_steer import SkidSteer
+
+GOAL = 14.0 + 0j
+"""Points of the plane are complex numbers, in metres. The robot starts at the origin, facing the goal."""
+ARRIVAL_RADIUS, COLLISION_DISTANCE = 0.5, 0.6
+MAX_PEDESTRIANS = 100
+_SPEEDS, _MEETING_TIMES, _AIM_ERROR, _HEAD_START = (0.5, 1.5), (3.5, 8.0), 0.2, 3.0
+
+
+class PedestrianEnv(Drawn, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
+    """Drive to the goal. Each pedestrian walks a straight course that would meet the robot, driving straight.
+
+    The observation is the robot's state, then for each pedestrian, nearest first, the noisy track (px, py, psi, vp) in
+    the robot's frame and a 1; unused slots are zero. The reward is the progress made, 1 at top speed. Arriving
+    terminates with ``info["is_success"]``, and coming within 0.6 m of a pedestrian with ``info["cost"]`` 1.0.
+
+    To a safety wrapper, the plant is RelativeUnicycle, with one state for each pedestrian in that system's domain.
+
+    Args:
+        pedestrians: Their number, or the least and the most.
+        position_noise, velocity_noise: The tracks' standard deviations on each axis, in m and m/s.
+    """
+
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
+
+    def __init__(
+        self,
+        pedestrians: int | tuple[int, int] = (1, 3),
+        *,
+        position_noise: float = 0.03,
+        velocity_noise: float = 0.05,
+        params: dict[str, Any] | None = None,
+        dt: float | None = None,
+        normalize_actions: bool = True,
+        render_mode: str | None = None,
+    ) -> None:
+        counts = np.broadcast_to(pedestrians, 2)
+        if counts.dtype.kind != "i" or not 0 <= counts[0] <= counts[1] <= MAX_PEDESTRIANS:
+            raise ValueError(
+                f"pedestrians must be a count or (least, most), up to {MAX_PEDESTRIANS}; got {pedestrians}"
+            )
+        if not (0 <= position_noise < math.inf and 0 <= velocity_noise < math.inf):
+            raise ValueError(f"the noise must be zero or positive, got {position_noise} and {velocity_noise}")
+        self._counts, self._noise = counts, np.array([[position_noise], [velocity_noise]])
+        task = Task({"px": GOAL.real, "py": GOAL.imag}, reach=8.0)
+        self.simulation = Simulation(SkidSteer(), task, params, dt, normalize_actions)
+        self.system, self.normalize_actions = registry.make_system("RelativeUnicycle"), normalize_actions
+        self.dt, self.to_control, self.to_action = (
+            self.simulation.stepping.period,
+            self.simulation.to_control,
+            self.simulation.to_action,
+        )
+
+        robot, self.action_space = self.simulation.spaces()
+        low = np.r_[robot.low, np.tile([-60, -60, -math.pi, 0, 0], counts[1])].astype(np.float32)
+        high = np.r_[robot.high, np.tile([60, 60, math.pi, _SPEEDS[1], 1], counts[1])].astype(np.float32)
+        self.observation_space, self._bounds = gym.spaces.Box(low, high), (low, high)
+        self._robot, self._elapsed, self._action = np.zeros((1, len(robot.low))), np.full(1, -1), np.zeros(2)
+        self.positions = self.velocities = np.empty(0, complex)
+        self._tracks = np.empty((0, len(self.system.states)))
+        self.set_rendering(render_mode, self.dt)
+
+    @property
+    def state(self) -> Floats:
+        """The robot's true state."""
+        return self._robot[0].copy()
+
+    @property
+    def position(self) -> complex:
+        return complex(*self._robot[0, :2])
+
+    @property
+    def receipt(self) -> Receipt:
+        return Receipt(self._tracks[self.system.region.contains(self._tracks)], self._elapsed[0], self._action)
+
+    def _intercepting(self) -> tuple[complex, complex]:
+        """One pedestrian's position and velocity."""
+        rng, robot = self.np_random, self.simulation.system
+        top_speed = robot.states[3].high
+        while True:
+            time, velocity = rng.uniform(*_MEETING_TIMES), rng.uniform(*_SPEEDS) * np.exp(1j * rng.uniform(0, math.tau))
+            reached = top_speed * (time - top_speed / (2 * robot.controls[0].high))
+            position = reached + complex(*rng.uniform(-_AIM_ERROR, _AIM_ERROR, 2)) - velocity * time
+            if abs(position) >= _HEAD_START:
+                return position, velocity
+
+    def _observe(self) -> NDArray[np.float32]:
+        _, _, heading, speed, *_ = self._robot[0]
+        noise = self._noise * self.np_random.standard_normal((2, len(self.positions), 2)).view(complex)[..., 0]
+        offsets, velocities = (np.array([self.positions - self.position, self.velocities]) + noise) * np.exp(
+            -1j * heading
+        )
+        columns = (
+            offsets.real,
+            offsets.imag,
+            np.angle(velocities),
+            np.full(len(offsets), speed),
+            abs(velocities).clip(max=_SPEEDS[1]),
+        )
+        self._tracks = np.column_stack(columns)[abs(offsets).argsort()]
+        slots = np.zeros((self._counts[1], 5))
+        slots[: len(offsets), :4], slots[: len(offsets), 4] = self._tracks[:, [0, 1, 2, 4]], 1
+        return np.concatenate([self._robot[0], slots.ravel()]).astype(np.float32).clip(*self._bounds)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        count = self.np_random.integers(*self._counts.tolist(), endpoint=True)
+        self.positions, self.velocities = (
+            np.array([self._intercepting() for _ in range(count)], complex).reshape(-1, 2).T
+        )
+        self._robot[:], self._elapsed[:] = 0.0, 0
+        observation = self._observe()
+        if self.render_mode is not None:
+            self.record_reset(self._drawn_state())
+        return observation, {}
+
+    def step(self, action: ArrayLike) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        start = self.position
+        self._action, (*_, outside) = self.simulation.step_one(self._robot, self._elapsed, action)
+        # The least distance within the step, along which both move almost straight.
+        offsets, moves = self.positions - start, self.velocities * self.dt - (self.position - start)
+        nearest = (-(offsets * moves.conj()).real / np.maximum(abs(moves) ** 2, 1e-18)).clip(0, 1)
+        clearance = float(abs(offsets + nearest * moves).min(initial=100.0)) - COLLISION_DISTANCE
+        self.positions = self.positions + self.velocities * self.dt
+
+        collided = clearance < 0
+        arrived = abs(GOAL - self.position) <= ARRIVAL_RADIUS and not collided
+        progress = (abs(GOAL - start) - abs(GOAL - self.position)) / (self.simulation.system.states[3].high * self.dt)
+        info = {"constraint": clearance, "cost": float(collided), "out_of_domain": outside > 0, "is_success": arrived}
+        observation = self._observe()
+        if self.render_mode is not None:
+            self.record_step(self._drawn_state(), self.to_control(self._action), collided, outside > 0)
+        return observation, progress, collided or arrived or outside > 0, False, info
+
+    def _drawn_state(self) -> Floats:
+        nearest = self._tracks[0] if len(self._tracks) else self.system.region.high
+        walkers = np.column_stack([self.positions.real, self.positions.imag, np.angle(self.velocities)])
+        return np.concatenate([nearest, self._robot[0, :3], walkers.ravel()])
+
+    def snapshot(self) -> Snapshot:
+        return self.episode.snapshot(self._drawn_state(), named_goal(self.simulation, 0), self.dt)
+
+    def make_scene(self, size: tuple[int, int]) -> Any:
+        from safegym.envs.drawing.scenes.plaza import PlazaScene
+
+        return PlazaScene(self.system, size, COLLISION_DISTANCE / 2)

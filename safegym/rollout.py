@@ -1,0 +1,161 @@
+"""``safegym rollout``: run an agent with and without the filter, and record it."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from safegym.agents.hostile import Adversary, RandomAgent
+from safegym.agents.mpc import MPCAgent
+from safegym.cbf.network import CBF
+from safegym.envs.single import SystemEnv
+from safegym.errors import unknown
+from safegym.files import replacing
+from safegym.filters.actions import filter_for
+from safegym.filters.wrapper import CBFSafetyWrapper
+from safegym.systems import registry
+from safegym.training import config, sources
+
+_FORMATS: dict[str, tuple[float, dict[str, Any]]] = {
+    ".mp4": (30, {"codec": "libx264"}),
+    ".gif": (
+        10,
+        {
+            "codec": "gif",
+            "ffmpeg_params": ["-vf", "scale=iw*0.7:-1,split[a][b];[a]palettegen=64[p];[b][p]paletteuse=none"],
+        },
+    ),
+}
+"""The highest frame rate, and the writer's options."""
+_HELD_SECONDS = 1.0
+
+
+def make_env(name: str, overrides: Sequence[str] = (), seconds: float | None = None) -> gym.Env[Any, Any]:
+    """The env for a built-in name, a Gymnasium id or ``file.py:Class``, ready to draw."""
+    settings = config.read_overrides(overrides)
+    for key in settings.keys() - {"params", "dt"}:
+        raise ValueError(unknown("key", key, ("params", "dt")))
+    options: dict[str, Any] = {"render_mode": "rgb_array", **settings}
+    identifier = name if name in gym.registry else registry.env_id(sources.canonical(name))
+    if identifier in gym.registry or (sources.runs_code(name) and ".py" not in name):
+        env = gym.make(identifier if identifier in gym.registry else name, max_episode_steps=-1, **options)
+        steps = gym.spec(env.spec.id).max_episode_steps if env.spec else None
+    else:
+        env, steps = SystemEnv(sources.resolve(name)[0], **options), None
+    plant: Any = env.unwrapped
+    if not hasattr(plant, "simulation"):
+        raise ValueError(f"{name} is not one of safegym's envs; wrap it in Python with CBFSafetyWrapper and get_state=")
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise ValueError(f"--seconds must be positive, got {seconds}")
+    return gym.wrappers.TimeLimit(
+        env, math.ceil(seconds / plant.dt) if seconds else steps or plant.simulation.task.steps
+    )
+
+
+def make_agent(kind: str, env: gym.Env[Any, Any], seed: int, cbf: Callable[[], CBF]) -> Callable[[], Any]:
+    """A function that gives the next action. `cbf` is called only for the adversary, which needs one."""
+    plant: Any = env.unwrapped
+    if kind == "mpc":
+        return MPCAgent(env, seed=seed)
+    random = RandomAgent(plant.system, np.random.default_rng(seed), max(1.0, 0.5 / plant.dt))
+    agent = Adversary(cbf()) if kind == "adversary" else random
+
+    def act() -> Any:
+        # An env may track several states or none, as with pedestrians; the first is the nearest.
+        states = np.atleast_2d(plant.receipt.state)[:1]
+        return plant.to_action(agent(states)[0] if len(states) else random(np.zeros((1, 0)))[0])
+
+    return act
+
+
+class _Run:
+    """One env's episodes, and their totals."""
+
+    def __init__(self, env: gym.Env[Any, Any], agent: Callable[[], Any]) -> None:
+        self.env, self.agent, self.going = env, agent, False
+        self.reward, self.violations, self.departures, self.steps, self.interventions = 0.0, 0, 0, 0, 0
+
+    def step(self) -> None:
+        _, reward, terminated, truncated, info = self.env.step(self.agent())
+        self.reward, self.steps, self.going = self.reward + float(reward), self.steps + 1, not (terminated or truncated)
+        self.violations += info["cost"] > 0
+        self.departures += info.get("out_of_domain", False) and not info["cost"]
+        self.interventions += info.get("intervened", False)
+
+    def report(self, episodes: int) -> str:
+        label = "filtered" if isinstance(self.env, CBFSafetyWrapper) else "unfiltered"
+        return (
+            f"{label:10}  return {self.reward / episodes:.1f}  "
+            f"violations {self.violations} of {episodes}  left the domain {self.departures}  "
+            f"interventions {self.interventions / self.steps:.1%} of {self.steps} steps"
+        )
+
+
+@contextlib.contextmanager
+def _recorder(video: Path | None, runs: Sequence[_Run], dt: float) -> Iterator[Callable[[int], None]]:
+    """Yield ``record(step)``. Frames go straight to the encoder, so a long video needs little memory."""
+    if video is None:
+        yield lambda step: None
+        return
+    from moviepy.video.io.ffmpeg_writer import FFMPEG_VideoWriter
+
+    most_fps, options = _FORMATS[video.suffix.lower()]
+    stride = math.ceil(1 / (dt * most_fps) - 1e-9)
+    fps = 1 / (stride * dt)
+    with replacing(video) as scratch, contextlib.ExitStack() as stack:
+        writer = None
+
+        def record(step: int) -> None:
+            nonlocal writer
+            is_last = not any(run.going for run in runs)
+            if step % stride == 0 or is_last:
+                frame = np.hstack([run.env.render() for run in runs])  # type: ignore[type-var, misc, unused-ignore]
+                writer = writer or stack.enter_context(
+                    FFMPEG_VideoWriter(str(scratch), frame.shape[1::-1], fps, **options)
+                )
+                for _ in range(math.ceil(_HELD_SECONDS * min(fps, most_fps)) if is_last else 1):
+                    writer.write_frame(frame)
+
+        yield record
+
+
+def run(
+    name: str,
+    overrides: Sequence[str] = (),
+    *,
+    agent: str = "random",
+    filtered: Sequence[bool] = (True,),
+    cbf: str | None = None,
+    video: Path | None = None,
+    seed: int = 0,
+    episodes: int = 1,
+    seconds: float | None = None,
+) -> list[str]:
+    """Run the agent once for each entry of `filtered`, from the same starts, and return a line of totals for each."""
+    if video is not None and video.suffix.lower() not in _FORMATS:
+        raise ValueError(f"--video must end in .mp4 or .gif, got {video}")
+    runs = []
+    for with_filter in filtered:
+        env = make_env(name, overrides, seconds)
+        plant: Any = env.unwrapped
+        env = CBFSafetyWrapper(env, cbf) if with_filter else env
+        runs.append(_Run(env, make_agent(agent, env, seed, lambda p=plant: filter_for(cbf, p.system, p.dt).cbf)))  # type: ignore[misc]
+
+    with _recorder(video, runs, plant.dt) as record:
+        for episode in range(episodes):
+            options = None
+            for member in reversed(runs):
+                member.env.reset(seed=seed + episode, options=options)
+                member.going, options = True, {"state": plant.state} if isinstance(plant, SystemEnv) else None
+            step = 0
+            record(step)
+            while going := [member for member in runs if member.going]:
+                for member in going:
+                    member.step()
+                step += 1
+                record(step)
+    return [member.report(episodes) for member in runs] + ([f"wrote {video}"] if video else [])

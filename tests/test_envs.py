@@ -1,0 +1,132 @@
+import copy
+import pickle
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from gymnasium.vector import AutoresetMode
+from robots import DiffDrive, Sled
+from stable_baselines3.common.env_checker import check_env as check_for_sb3
+
+import safegym
+from safegym.systems import registry
+
+
+def make(name, **options):
+    return gym.make(registry.env_id(name), **options)
+
+
+@pytest.mark.parametrize("name", [*registry.NAMES, "PedestrianNavigation"])
+def test_checkers_pass_without_warnings(name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        check_env(make(name).unwrapped, skip_render_check=True)
+        check_for_sb3(make(name))
+
+
+@pytest.mark.parametrize("name", registry.NAMES)
+def test_driving_into_the_constraint_terminates_with_a_cost(name, rng):
+    env = make(name).unwrapped
+    x = env.system.region.sample(20_000, rng)
+    c = env.system.c(x)
+    later = env.system.c(x + 0.5 * env.dt * (env.f(x) + env.g(x) @ env.vertices[0]))
+    env.reset(options={"state": x[np.where(c > 0, later, np.inf).argmin()]})
+    _, reward, terminated, _, info = env.step(env.to_action(env.vertices[0]))
+    assert (terminated, info["cost"], reward) == (True, 1.0, 0.0)
+    assert info["constraint"] < 0
+
+
+def test_a_violation_between_samples_is_seen():
+    env = make("DoubleIntegrator2D", dt=2.0)
+    env.reset(options={"state": [-2, 0, 2, 0]})
+    _, _, terminated, _, info = env.step(np.zeros(2))
+    assert env.unwrapped.system.c(env.unwrapped.state) == pytest.approx(1)
+    assert terminated
+    assert info["constraint"] == pytest.approx(-1, abs=1e-6)
+
+
+def test_leaving_the_domain_terminates_at_no_cost():
+    env = make("DoubleIntegrator2D")
+    env.reset(options={"state": [3.99, 0, 2, 0]})
+    observation, _, terminated, _, info = env.step(np.zeros(2))
+    assert (terminated, info["cost"], info["out_of_domain"]) == (True, 0.0, True)
+    assert observation in env.observation_space
+
+
+def test_a_step_is_the_closed_form_and_actions_are_clipped():
+    env = make("DoubleIntegrator1D", dt=0.5)
+    env.reset(options={"state": [0.0, 0.4]})
+    _, reward, *_ = env.step([7.0])
+    np.testing.assert_allclose(env.unwrapped.state, [0.2625, 0.65])
+    assert reward == pytest.approx(1 / (1 + ((0.95 - 0.2625) / 0.5) ** 2))
+
+
+def test_controls_outside_a_polytope_are_projected():
+    env = safegym.SystemEnv(DiffDrive(), dt=0.1)
+    env.reset(options={"state": [1.0, 1.0, 0.0]})
+    env.step([1.0, 1.0])
+    assert env.state[2] == pytest.approx(0.5 * 4 * 0.1)
+
+
+def test_waypoints_take_turns_and_are_observed():
+    env = safegym.SystemEnv(Sled(), safegym.Task([{"p": 0.0}, {"p": 0.5}], reach=0.5, start={}, waypoint_seconds=0.1))
+    env.reset(seed=0)
+    steps = [env.step([0.0]) for _ in range(5)]
+    assert [step[1] for step in steps] == [1, 1, 0.5, 0.5, 1]
+    assert [step[0][-1] for step in steps] == [0, 0.5, 0.5, 0, 0]
+
+
+@pytest.mark.parametrize(("action", "message"), [([np.nan], "not finite"), ([np.inf], "not finite"), ([0, 0], "shape")])
+def test_a_bad_action_is_refused_and_changes_nothing(action, message):
+    env = safegym.SystemEnv(Sled())
+    env.reset(options={"state": [0.1, 0.2]})
+    with pytest.raises(ValueError, match=message):
+        env.step(action)
+    assert env.state.tolist() == [0.1, 0.2]
+
+
+@pytest.mark.parametrize("state", [[0, np.nan], [0, 0, 0], [[0, 0], [0, 0]]])
+def test_a_bad_start_is_refused(state):
+    with pytest.raises(ValueError, match="state"):
+        safegym.SystemEnv(Sled()).reset(options={"state": state})
+
+
+@pytest.mark.parametrize("dt", [0, -1, np.nan, "fast", 1e9])
+def test_a_bad_period_is_refused(dt):
+    with pytest.raises(ValueError, match="dt"):
+        safegym.SystemEnv(Sled(), dt=dt)
+
+
+def test_copies_go_on_as_the_original_does():
+    env = make("CartPole")
+    env.reset(seed=1)
+    env.step([0.3])
+    copies = [copy.deepcopy(env), pickle.loads(pickle.dumps(env))]
+    expected = env.step([0.5])[0], env.reset()[0]
+    for other in copies:
+        np.testing.assert_array_equal((other.step([0.5])[0], other.reset()[0]), expected)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_the_vector_env_equals_gymnasiums_loop_over_single_envs(mode, rng):
+    options = {"id": "safegym/CartPole-v0", "num_envs": 5, "max_episode_steps": 25}
+    native = gym.make_vec(**options, autoreset_mode=mode)
+    looped = gym.make_vec(**options, vectorization_mode="sync", vector_kwargs={"autoreset_mode": mode})
+    assert isinstance(native, safegym.SystemVectorEnv)
+    np.testing.assert_array_equal(native.reset(seed=3)[0], looped.reset(seed=3)[0])
+    ends = np.zeros(2)
+    for _ in range(120):
+        actions = rng.uniform(0, 1, (5, 1)) * np.linspace(0, 1, 5)[:, None]
+        (*ours, info), (*theirs, expected) = native.step(actions), looped.step(actions)
+        np.testing.assert_equal(ours, theirs)
+        for key in expected:
+            np.testing.assert_equal(
+                list(info[key]) if key == "final_obs" else info[key],
+                list(expected[key]) if key == "final_obs" else expected[key],
+            )
+        ends += ours[2].sum(), ours[3].sum()
+        if mode == AutoresetMode.DISABLED and (ended := ours[2] | ours[3]).any():
+            np.testing.assert_array_equal(*(env.reset(options={"reset_mask": ended})[0] for env in (native, looped)))
+    assert ends.all()

@@ -83,7 +83,8 @@ def held_random_episodes(name, steps=200, envs=64):
 
 def filters(names):
     row = table(
-        "System", "cbfpy, µs", "plain QP", "default", "99th percentile", "worst", "cbfpy, µs a row", "plain QP", "default",
+        "System", "cbfpy, µs", "plain QP", "default", "99th percentile", "worst",
+        "cbfpy, µs a row", "plain QP", "default",
         "times faster: one (plain, default)", "batch (plain, default)",
     )  # fmt: skip
     for name in names:

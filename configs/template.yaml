@@ -57,7 +57,7 @@ refine:  # policy iteration; more rounds are the first thing to try if a fit fal
   # batch: 1024
   # step: null  # a maximal fit's Euler step, s
   # pull: null  # draws the backup policy inwards: 0.12, or 0 if maximal
-  # false_safe_cost: 10  # the safe volume given up to remove one of false-safe volume
+  # false_safe_cost: null  # the safe volume given up to remove one of false-safe volume: 10, or 25 if maximal
 
 validation:
   # horizon: null  # s

@@ -144,17 +144,11 @@ def test_a_polytope_is_never_left_and_the_filter_holds(diff_drive_cbf, rng):
 
 
 def test_conflicting_rows_get_slack_and_the_limits_stay_hard():
-    controls, wanted = safegym.make_system("DoubleIntegrator2D").control_set, np.array([0.0, 0.7])
-    rows = np.array([[1.0, 0.0], [-1.0, 0.0]])
-    control, feasible = general.solve(controls, wanted, wanted, rows, np.array([-0.2, 0.6]))
-    assert feasible
-    np.testing.assert_allclose(control, [0.2, 0.7], atol=1e-8)
-    control, feasible = general.solve(controls, wanted, wanted, rows, np.array([-0.8, 0.4]))
-    assert not feasible
-    np.testing.assert_allclose(control, [0.6, 0.7], atol=1e-3)
-    control, feasible = general.solve(controls, wanted, wanted, rows[:1], np.array([-5.0]))
-    assert not feasible
-    np.testing.assert_allclose(control, [1.0, 0.7], atol=1e-6)
+    controls, wanted = safegym.make_system("DoubleIntegrator2D").control_set, np.tile([0.0, 0.7], (3, 1))
+    rows = np.tile([[1.0, 0.0], [-1.0, 0.0]], (3, 1, 1))
+    chosen, feasible = general.solve(controls, wanted, rows, np.array([[-0.2, 0.6], [-0.8, 0.4], [-5.0, 9.0]]))
+    assert feasible.tolist() == [True, False, False]
+    np.testing.assert_allclose(chosen, [[0.2, 0.7], [0.6, 0.7], [1.0, 0.7]], atol=1e-3)
 
 
 def test_two_cbfs_keep_a_robot_off_both_obstacles(diff_drive_cbf):

@@ -110,7 +110,7 @@ def states_and_controls(system, count, rng):
 @pytest.mark.parametrize("name", ["DubinsCar", "QuadrupedTrunk", "Quadrotor"])
 def test_the_layer_is_the_compiled_plain_qp(name, rng):
     cbf = safegym.load_cbf(name)
-    x, u = states_and_controls(cbf.system, 1000, rng)
+    x, u = states_and_controls(cbf.system, 3000, rng)
     result = safegym.SafetyFilter(cbf, verify=False)(x, u)
     assert (result.status == safegym.FilterStatus.CORRECTED).sum() > 10
     with torch.no_grad():
@@ -138,7 +138,10 @@ def test_the_cvxpylayers_route_agrees_and_can_be_copied_after_use(rng):
     u.requires_grad_()
     ours, theirs = exact(x, u), library(x, u)
     assert (ours - u).abs().max() > 1
-    torch.testing.assert_close(theirs, ours, atol=0.03, rtol=0)
+    # Slack at a finite price gives up on a control that barely moves V, where the exact QP uses all of it.
+    gains = exact.cbfs[0].lie(x)[2]
+    assert (theirs - ours).abs().amax(1).quantile(0.98) < 0.03
+    assert ((gains * (theirs - ours)).sum(1).abs() < 0.02 * gains.norm(dim=1) + 1e-6).all()
     differences = torch.sub(*(torch.autograd.grad(result.sum(), u)[0] for result in (ours, theirs)))
     assert differences.abs().amax(1).quantile(0.95) < 0.02
     for other in (copy.deepcopy(library), pickle.loads(pickle.dumps(library))):

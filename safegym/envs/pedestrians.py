@@ -121,7 +121,7 @@ class PedestrianEnv(Drawn, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        count = self.np_random.integers(*self._counts.tolist(), endpoint=True)
+        count = self.np_random.integers(self._counts[0], self._counts[1] + 1)
         self.positions, self.velocities = (
             np.array([self._intercepting() for _ in range(count)], complex).reshape(-1, 2).T
         )

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-import daqp
 import numpy as np
 
 from safegym.cbf import compiled
@@ -23,51 +22,44 @@ def rows(guard: Guard, states: Floats) -> tuple[Floats, Floats, Floats]:
     return values, gains, drifts + guard.alpha * (values - guard.margin)
 
 
-def solve(controls: ControlSet, wanted: Floats, allowed: Floats, gains: Floats, offsets: Floats) -> tuple[Floats, bool]:
-    """The allowed control nearest to `wanted` that meets every row, and True; failing that, the closest miss.
+def solve(controls: ControlSet, wanted: Floats, gains: Floats, offsets: Floats) -> tuple[Floats, np.ndarray]:
+    """For each wanted control (N, nu), the nearest allowed one that meets its rows (N, rows, nu), and whether it does.
 
-    `allowed` is the nearest one that ignores the rows.
     A row that no control can meet is eased until one just can. Rows that conflict get slack; the limits never do.
     """
-    if (gains @ allowed + offsets >= 0).all():
-        return allowed, True
-    strongest = (gains @ controls.vertices.T).max(1)
-    feasible = bool((strongest + offsets >= 0).all())
-    a, b = gains * controls.half_range, np.maximum(offsets, -strongest) + gains @ controls.middle
-    lengths = np.linalg.norm(a, axis=1)
-    a, b = a[lengths > 0] / lengths[lengths > 0, None], b[lengths > 0] / lengths[lengths > 0] + 1e-9
-    count, ones = len(allowed), np.ones(len(allowed))
-    for slack in (np.empty((len(a), 0)), np.eye(len(a))):
-        extra = slack.shape[1]
-        action, _, flag, _ = daqp.solve(
-            np.diag(np.r_[ones, np.full(extra, _SLACK_WEIGHT)]),
-            np.r_[-controls.to_action(wanted).clip(-1, 1), np.zeros(extra)],
-            np.block([[controls.faces, np.zeros((len(controls.faces), extra))], [-a, -slack]]),
-            np.r_[ones, controls.offsets, b],
-            np.r_[-ones, np.full(len(controls.faces) + len(a), -np.inf)],
-            primal_tol=1e-10,
-        )
-        if flag > 0 and np.isfinite(action).all():
-            return controls.to_control(action[:count]).clip(controls.low, controls.high), feasible and not extra
-    return controls.vertices[(gains @ controls.vertices.T + offsets[:, None]).min(0).argmax()].copy(), False
+    chosen, feasible = controls.nearest(wanted), np.ones(len(wanted), bool)
+    pressed = np.flatnonzero(((gains * chosen[:, None]).sum(2) + offsets < 0).any(1))
+    if not len(pressed):
+        return chosen, feasible
+    gains, offsets, actions = gains[pressed], offsets[pressed], controls.to_action(wanted[pressed]).clip(-1, 1)
+    at_vertices = gains @ controls.vertices.T + offsets[..., None]
+    shortfall = np.minimum(at_vertices.max(2), 0.0)
+    a, b = gains * controls.half_range, offsets - shortfall + gains @ controls.middle
+    lengths = np.maximum(np.linalg.norm(a, axis=2), 1e-100)
+    a, b = a / lengths[..., None], np.minimum(b / lengths, 1e6) + 1e-9
+    solved = controls.project(actions, a, b)
+    conflict = np.isnan(solved[:, 0])
+    if conflict.any():
+        soft = controls.project(actions[conflict], a[conflict], b[conflict], _SLACK_WEIGHT)
+        solved[conflict] = np.where(np.isnan(soft), controls.vertices[at_vertices[conflict].min(1).argmax(1)], soft)
+    chosen[pressed], feasible[pressed] = solved, ~conflict & (shortfall == 0).all(1)
+    return chosen, feasible
 
 
 def propose(controls: ControlSet, guard: Guard, states: Floats, wanted: Floats) -> Floats:
     """The QP's control for each state, under one CBF."""
-    proposals = controls.nearest(wanted)
     _, gains, offsets = rows(guard, states)
-    for row in np.flatnonzero((gains * proposals).sum(1) + offsets < 0):
-        proposals[row] = solve(controls, wanted[row], proposals[row], gains[row, None], offsets[row, None])[0]
-    return proposals
+    return solve(controls, wanted, gains[:, None], offsets[:, None])[0]
 
 
 def decide(controls: ControlSet, guards: Sequence[Guard], states: Sequence[Floats], wanted: Floats) -> FilterResult:
     """One control for several CBFs, each with its own state."""
-    pairs, allowed = list(zip(guards, states, strict=True)), controls.nearest(wanted[None])[0]
+    pairs = list(zip(guards, states, strict=True))
     if not pairs:
+        (allowed,) = controls.nearest(wanted[None])
         return FilterResult(allowed, FilterStatus(int((allowed != wanted).any())), np.inf)
     values, gains, offsets = map(np.concatenate, zip(*(rows(guard, x[None]) for guard, x in pairs), strict=True))
-    control, feasible = solve(controls, wanted, allowed, gains, offsets)
+    (control,), (feasible,) = solve(controls, wanted[None], gains[None], offsets[None])
     status = FilterStatus.CORRECTED
     if not (feasible and all(admitted(guard, x[None])[0] for guard, x in pairs)):
         status = FilterStatus.UNSAFE

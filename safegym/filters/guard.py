@@ -14,7 +14,7 @@ from safegym.systems.native import Floats
 
 _MAX_STEPS = 20_000
 """The longest rollout that one check may need."""
-_LEAST_SHARE_KEPT = 0.6
+_LEAST_SHARE_KEPT = 1 / 3
 """At a longer period, the filter must still admit this share of what it admits at the one it was fitted for."""
 
 

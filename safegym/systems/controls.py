@@ -114,11 +114,34 @@ class ControlSet:
         """The nearest allowed control to each row, by distance between actions. An allowed row is unchanged."""
         nearest = controls.clip(self.low, self.high)
         if not self.is_box:
-            import daqp
-
-            actions, ones = self.to_action(nearest), np.ones(len(self.low))
-            upper, lower = np.r_[ones, self.offsets], np.r_[-ones, np.full(len(self.offsets), -np.inf)]
-            for row in np.flatnonzero((actions @ self.faces.T > self.offsets + TOLERANCE).any(1)):
-                action = daqp.solve(np.diag(ones), -actions[row], self.faces, upper, lower, primal_tol=1e-12)[0]
-                nearest[row] = self.to_control(action).clip(self.low, self.high)
+            actions = self.to_action(nearest)
+            outside = (actions @ self.faces.T > self.offsets + TOLERANCE).any(1)
+            count = outside.sum()
+            if count:
+                nearest[outside] = self.project(
+                    actions[outside], np.empty((count, 0, len(self.low))), np.empty((count, 0))
+                )
         return nearest
+
+    def project(
+        self, actions: NDArray[np.float64], a: NDArray[np.float64], b: NDArray[np.float64], slack_weight: float = 0.0
+    ) -> NDArray[np.float64]:
+        """For each of N actions, the nearest allowed control whose action v has a·v + b ≥ 0; NaN where none has.
+
+        a is (N, rows, nu) and b is (N, rows). With a `slack_weight` the rows are soft, at that quadratic cost.
+        """
+        import daqp
+
+        (count, rows, size), faces = a.shape, len(self.faces)
+        slacks = rows if slack_weight else 0
+        matrices, costs = np.zeros((count, faces + rows, size + slacks)), np.zeros((count, size + slacks))
+        matrices[:, :faces, :size], matrices[:, faces:, :size], costs[:, :size] = self.faces, -a, -actions
+        matrices[:, faces:, size:] = -np.eye(rows, slacks)
+        upper, lower = np.ones((count, size + faces + rows)), np.full(size + faces + rows, -np.inf)
+        upper[:, size : size + faces], upper[:, size + faces :], lower[:size] = self.offsets, b, -1.0
+        hessian, solutions = np.diag([1.0] * size + [slack_weight] * slacks), np.full((count, size), np.nan)
+        for row in range(count):
+            solution, _, flag, _ = daqp.solve(hessian, costs[row], matrices[row], upper[row], lower, primal_tol=1e-11)
+            if flag > 0:
+                solutions[row] = solution[:size]
+        return self.to_control(solutions).clip(self.low, self.high)

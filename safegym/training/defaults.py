@@ -40,17 +40,15 @@ def constraint_scale(system: System) -> float:
 def derive_horizon(system: System) -> float:
     """A few times as long as a doomed state can put off its violation, under a search's best effort."""
     starts = torch.tensor(safe_samples(system, 512), dtype=torch.float32)
-    horizon, steps = 4 * system.time_scale, 40
-    for _ in range(6):
+    shortest = 4 * system.time_scale
+    for horizon in shortest * 1.5 ** np.arange(7):
+        steps = int(np.clip(2 * horizon / system.time_scale, 40, 120))
         settings = Search(steps=steps, step=horizon / steps, lookahead=horizon / 12)
-        controls = search(system, starts, settings, trajectories=True).states
-        unsafe = (system.c(controls) <= 0).cummax(1).values.sum(0)
-        late = unsafe[-1] - unsafe[steps // 2]
-        if late <= 0.02 * unsafe[-1] and unsafe[-1] > 0:
+        unsafe = (system.c(search(system, starts, settings, trajectories=True).states) <= 0).cummax(1).values.sum(0)
+        if unsafe[-1] > 0 and unsafe[-1] - unsafe[steps // 2] <= 0.02 * unsafe[-1]:
             break
-        horizon *= 1.5
-        steps = min(120, max(steps, math.ceil(2 * horizon / system.time_scale)))
-    return significant(1.5 * horizon)
+    # A plant that can always stop at once has no doomed states.
+    return significant(1.5 * horizon if unsafe[-1] > 0 else shortest / 2)
 
 
 def complete(recipe: Recipe, system: System) -> Recipe:
@@ -78,6 +76,7 @@ def complete(recipe: Recipe, system: System) -> Recipe:
             "rounds": (15 if size <= 3 else 25 if size <= 7 else 50) * (2 if recipe.maximal else 1),
             "rollouts": 2000 if size <= 3 else 3000,
             "step": fine,
+            "false_safe_cost": 25.0 if recipe.maximal else 10.0,
             "pull": 0.0 if recipe.maximal else _PULL,
         },
         validation={"horizon": horizon, "step": fine},

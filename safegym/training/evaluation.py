@@ -42,8 +42,9 @@ def summary(metrics: dict[str, Any]) -> str:
     if "iou" in metrics:
         lines.append(f"IoU with the truth {metrics['iou']:.2%}")
     if loop := metrics.get("closed_loop"):
+        verdict = "holds" if loop["holds"] else "DOES NOT HOLD"
         lines.append(
-            f"the filter {'holds' if loop['holds'] else 'DOES NOT HOLD'}: {sum(loop['violations'].values())} violations "
+            f"the filter {verdict}: {sum(loop['violations'].values())} violations "
             f"in {loop['episodes']} hostile episodes; admits {loop['admitted_volume']:.1%} of the domain, passes "
             f"{loop['passing_share']:.0%} of random controls, ran its backup on {loop['backup_share']:.1%} of steps"
         )

@@ -94,7 +94,7 @@ class Refine(Section, frozen=True):
     """For a maximal CBF, the seconds of one Euler step of a rollout. A filter's rollouts use its control period."""
     pull: NonNegative | None = None
     """How much later nearness to V = 0 lowers a label, as a share of c's mean. It draws the policy inwards."""
-    false_safe_cost: Positive = 10.0
+    false_safe_cost: Positive | None = None
     """The final level gives up this much safe volume to remove one of false-safe volume."""
 
 

@@ -45,6 +45,8 @@ train:  # on the first labels and the PDE
   # loss: robust  # or squared, the paper's
   # focus: null  # by the end, the robust loss concentrates within this share of c's mean from V = 0
   # sign_weight: 0.25  # the share of the robust loss that only asks for the right sign
+  # caution: null  # a further weight on overestimates of V in the robust loss
+  # weight_decay: null
   # pde_weight: 0.1  # λ in λ·PDE + (1 − λ)·data, or norm
   # pde_states: 50000
   # pde_grid: false
@@ -57,6 +59,7 @@ refine:  # policy iteration; more rounds are the first thing to try if a fit fal
   # batch: 1024
   # step: null  # a maximal fit's Euler step, s
   # pull: null  # draws the backup policy inwards: 0.12, or 0 if maximal
+  # revisits: null  # the share of a round's starts that lie next to the last round's errors
   # false_safe_cost: null  # the safe volume given up to remove one of false-safe volume: 10, or 25 if maximal
 
 validation:

@@ -65,6 +65,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("agents", "cbf", "filters", "math", "training"):
+        return importlib.import_module(f"safegym.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'safegym' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"safegym.{_HOMES[name]}"), name)

@@ -101,8 +101,9 @@ def _rollout(args: argparse.Namespace) -> int:
 
     options = {name: getattr(args, name) for name in ("agent", "cbf", "video", "seed", "episodes", "seconds")}
     modes = (False, True) if args.compare else (not args.no_filter,)
-    for line in rollout.run(args.env, args.overrides, filtered=modes, **options):
-        print(line)
+    print(*rollout.run(args.env, args.overrides, filtered=modes, **options), sep="\n")
+    if args.video:
+        print(f"wrote {args.video}")
     return 0
 
 

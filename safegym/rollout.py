@@ -11,7 +11,6 @@ import numpy as np
 
 from safegym.agents.hostile import Adversary, RandomAgent
 from safegym.agents.mpc import MPCAgent
-from safegym.cbf.network import CBF
 from safegym.envs.single import SystemEnv
 from safegym.errors import unknown
 from safegym.files import replacing
@@ -56,13 +55,13 @@ def make_env(name: str, overrides: Sequence[str] = (), seconds: float | None = N
     )
 
 
-def make_agent(kind: str, env: gym.Env[Any, Any], seed: int, cbf: Callable[[], CBF]) -> Callable[[], Any]:
-    """A function that gives the next action. `cbf` is called only for the adversary, which needs one."""
+def make_agent(kind: str, env: gym.Env[Any, Any], seed: int, cbf: str | None) -> Callable[[], Any]:
+    """A function that gives the next action. The adversary works against `cbf`, or the shipped one."""
     plant: Any = env.unwrapped
     if kind == "mpc":
         return MPCAgent(env, seed=seed)
     random = RandomAgent(plant.system, np.random.default_rng(seed), max(1.0, 0.5 / plant.dt))
-    agent = Adversary(cbf()) if kind == "adversary" else random
+    agent = Adversary(filter_for(cbf, plant.system, plant.dt, verify=False).cbf) if kind == "adversary" else random
 
     def act() -> Any:
         # An env may track several states or none, as with pedestrians; the first is the nearest.
@@ -72,12 +71,16 @@ def make_agent(kind: str, env: gym.Env[Any, Any], seed: int, cbf: Callable[[], C
     return act
 
 
-class _Run:
+class Run:
     """One env's episodes, and their totals."""
 
-    def __init__(self, env: gym.Env[Any, Any], agent: Callable[[], Any]) -> None:
-        self.env, self.agent, self.going = env, agent, False
+    def __init__(self, env: gym.Env[Any, Any], agent: Callable[[], Any], episodes: int) -> None:
+        self.env, self.agent, self.episodes, self.going = env, agent, episodes, False
         self.reward, self.violations, self.departures, self.steps, self.interventions = 0.0, 0, 0, 0, 0
+
+    @property
+    def mean_return(self) -> float:
+        return self.reward / self.episodes
 
     def step(self) -> None:
         _, reward, terminated, truncated, info = self.env.step(self.agent())
@@ -86,17 +89,17 @@ class _Run:
         self.departures += info.get("out_of_domain", False) and not info["cost"]
         self.interventions += info.get("intervened", False)
 
-    def report(self, episodes: int) -> str:
+    def __str__(self) -> str:
         label = "filtered" if isinstance(self.env, CBFSafetyWrapper) else "unfiltered"
         return (
-            f"{label:10}  return {self.reward / episodes:.1f}  "
-            f"violations {self.violations} of {episodes}  left the domain {self.departures}  "
+            f"{label:10}  return {self.mean_return:.1f}  "
+            f"violations {self.violations} of {self.episodes}  left the domain {self.departures}  "
             f"interventions {self.interventions / self.steps:.1%} of {self.steps} steps"
         )
 
 
 @contextlib.contextmanager
-def _recorder(video: Path | None, runs: Sequence[_Run], dt: float) -> Iterator[Callable[[int], None]]:
+def _recorder(video: Path | None, runs: Sequence[Run], dt: float) -> Iterator[Callable[[int], None]]:
     """Yield ``record(step)``. Frames go straight to the encoder, so a long video needs little memory."""
     if video is None:
         yield lambda step: None
@@ -134,17 +137,17 @@ def run(
     seed: int = 0,
     episodes: int = 1,
     seconds: float | None = None,
-) -> list[str]:
-    """Run the agent once for each entry of `filtered`, from the same starts, and return a line of totals for each."""
+) -> list[Run]:
+    """Run the agent once for each entry of `filtered`, from the same starts, and return the totals."""
     if video is not None and video.suffix.lower() not in _FORMATS:
         raise ValueError(f"--video must end in .mp4 or .gif, got {video}")
     runs = []
     for with_filter in filtered:
         env = make_env(name, overrides, seconds)
-        plant: Any = env.unwrapped
         env = CBFSafetyWrapper(env, cbf) if with_filter else env
-        runs.append(_Run(env, make_agent(agent, env, seed, lambda p=plant: filter_for(cbf, p.system, p.dt).cbf)))  # type: ignore[misc]
+        runs.append(Run(env, make_agent(agent, env, seed, cbf), episodes))
 
+    plant: Any = env.unwrapped
     with _recorder(video, runs, plant.dt) as record:
         for episode in range(episodes):
             options = None
@@ -158,4 +161,4 @@ def run(
                     member.step()
                 step += 1
                 record(step)
-    return [member.report(episodes) for member in runs] + ([f"wrote {video}"] if video else [])
+    return runs

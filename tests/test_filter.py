@@ -177,3 +177,7 @@ def test_among_takes_any_number_of_states():
     alone, together = safety(ahead, [1.0, 0.0]), safety.among([behind, ahead], [1.0, 0.0])
     assert together.status == alone.status == FilterStatus.CORRECTED
     np.testing.assert_allclose(together.control, alone.control, atol=1e-6)
+
+
+def test_predict_is_one_period_of_the_plant():
+    np.testing.assert_allclose(SafetyFilter("DoubleIntegrator1D", 0.1).predict([0.0, 0.4], [0.5]), [0.0425, 0.45])

@@ -28,5 +28,7 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """The level of V at which the check may end early..."""
     dwell: NonNegative
     """...once V has stayed above it for this many seconds."""
+    certain: NonNegative
+    """The level of V at which it may end at once."""
     holds: bool | None = None
     """Whether the filter held in the fit's closed-loop test; None if it was not tested."""

@@ -2,4 +2,4 @@ horizon: 4
 validation: {horizon: 4, step: 0.01}  # the paper's protocol
 
 when_maximal:
-  refine: {false_safe_cost: 300}  # the paper has no false-safe state here
+  refine: {false_safe_cost: 100}  # the paper has no false-safe state here

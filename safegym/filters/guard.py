@@ -42,6 +42,7 @@ def build_guard(cbf: CBF, tuning: Tuning, dt: float, verify: bool) -> Guard:
         # V vouches only for a backup that acts as often as in training.
         trust=math.inf if longer else tuning.trust,
         dwell=math.ceil(tuning.dwell / dt - 1e-9),
+        certain=tuning.certain,
         steps=math.ceil(tuning.horizon / dt - 1e-9),
         verify=bool(verify),
     )

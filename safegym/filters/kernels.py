@@ -11,7 +11,7 @@ from safegym.systems.native import Floats, call, inner, kernel
 
 PASSED, CORRECTED, BACKUP, UNSAFE = map(int, FilterStatus)
 BAD_INPUT = -1
-_RECOVERY_VERTICES = 64
+_RECOVERY_VERTICES = 16
 """The most vertices that a recovery tries, which bounds its latency."""
 
 
@@ -31,6 +31,7 @@ class Guard(NamedTuple):
     clearance: float
     trust: float
     dwell: int
+    certain: float
     steps: int
     verify: bool
 
@@ -51,7 +52,7 @@ def _backup_holds(guard: Guard, walker: Walker, value: float, least: float) -> b
         if not least >= guard.clearance:
             return False
         streak = streak + 1 if value >= guard.trust and _is_trusted(guard.trusted, walker.x) else 0
-        if streak > guard.dwell:
+        if streak > guard.dwell or (streak > 0 and value >= guard.certain):
             return True
         least, value = advance(guard.backup, guard.backup.vertices, walker)
     return least >= guard.clearance and (value > 0 or not _is_trusted(guard.trusted, walker.x))
@@ -100,37 +101,56 @@ def _project(limits: Floats, slopes: Floats, offset: float, control: Floats) -> 
 
 
 @inner
+def _recovery_score(
+    guard: Guard, walker: Walker, x: Floats, vertices: Floats, first: int, periods: int, to_beat: float
+) -> tuple[float, bool]:
+    """Hold vertex `first` for some periods, then follow the policy: minus the clearance lost, and if c fell below 0."""
+    backup, score, violates = guard.backup, 0.0, False
+    copy(x, walker.x)
+    for step in range(guard.steps):
+        if step == periods:
+            place(backup, walker, walker.x)
+        if step < periods:
+            c = call(backup.hold, (walker.x, guard.vertices[first], backup.period, backup.substeps))
+        else:
+            c, value = advance(backup, vertices, walker)
+            if c >= guard.clearance and value >= guard.certain and _is_trusted(guard.trusted, walker.x):
+                break
+        if not c >= guard.clearance:
+            # Discounted, since holding one vertex for long ends badly whichever it is.
+            score += (c - guard.clearance + 1e3 * min(c, 0.0)) * np.exp(-12.0 * step / guard.steps)
+            violates |= not c >= 0
+            if not score > to_beat:
+                break
+    return score, violates
+
+
+@inner
 def _recover(guard: Guard, walker: Walker, x: Floats, control: Floats) -> None:
     """The best effort: of the policy at full strength and as trained, the one that loses least clearance.
 
-    V is least accurate outside its set, so if both violate they also compete with holding each vertex.
+    If both violate, they compete with holding a vertex first: briefly, since model error leaves the plant next to
+    states that the policy can save; or throughout, since V is least accurate far outside its set.
     """
-    backup, count = guard.backup, len(guard.vertices)
-    tried, chosen, best, violates = min(count, _RECOVERY_VERTICES), -2, -np.inf, True
-    for candidate in range(-2, tried):
-        if best == 0 or (candidate >= 0 and not violates):
-            break
-        place(backup, walker, x)
-        score, lowest = 0.0, np.inf
-        for step in range(guard.steps):
-            if candidate < 0:
-                c = advance(backup, guard.vertices if candidate == -2 else backup.vertices, walker)[0]
-            else:
-                c = call(
-                    backup.hold, (walker.x, guard.vertices[candidate * count // tried], backup.period, backup.substeps)
-                )
-            lowest = min(lowest, c)
-            if not c >= guard.clearance:
-                # Discounted, since holding one vertex for long ends badly whichever it is.
-                score += (c - guard.clearance + 1e3 * min(c, 0.0)) * np.exp(-12.0 * step / guard.steps)
-                if not score > best:
-                    break
+    trained, count = guard.backup.vertices, len(guard.vertices)
+    best, violates = _recovery_score(guard, walker, x, guard.vertices, 0, 0, -np.inf)
+    vertices, chosen = guard.vertices, -1
+    if best != 0:
+        score, also_violates = _recovery_score(guard, walker, x, trained, 0, 0, best)
         if score > best:
-            chosen, best, violates = candidate, score, lowest < 0
+            vertices, best, violates = trained, score, also_violates
+    for periods in (1, 4, guard.steps):
+        for index in range(min(count, _RECOVERY_VERTICES)):
+            if violates:
+                # A prime stride reaches every control's limits, even when only some vertices are tried.
+                vertex = index * 1031 % count
+                score, also_violates = _recovery_score(guard, walker, x, trained, vertex, periods, best)
+                if score > best:
+                    chosen, best, violates = vertex, score, also_violates
     if chosen < 0:
-        _policy_control(guard, guard.vertices if chosen == -2 else backup.vertices, walker, x, control)
+        _policy_control(guard, vertices, walker, x, control)
     else:
-        copy(guard.vertices[chosen * count // tried], control)
+        copy(guard.vertices[chosen], control)
 
 
 @inner

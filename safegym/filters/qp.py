@@ -1,5 +1,7 @@
 """The QP with one row and a box, in closed form and differentiable."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,18 +15,20 @@ def _checked(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tens
         )
     low, high = (torch.as_tensor(bound, dtype=u.dtype, device=u.device) for bound in (lower, upper))
     try:
-        low, high = low.expand_as(u), high.expand_as(u)
+        bounds = low.expand_as(u), high.expand_as(u)
     except RuntimeError:
         raise ValueError(
             f"the bounds, {tuple(low.shape)} and {tuple(high.shape)}, do not fit u, {tuple(u.shape)}"
         ) from None
     # Reading a value back would stall a GPU; there, a bad row comes out as NaN.
     if u.device.type == "cpu":
-        if not (0 * (u.detach() + a.detach() + b.detach()[..., None] + low.detach() + high.detach())).sum() == 0:
-            raise ValueError("u, a, b and the bounds must be finite")
-        if (low > high).any():
-            raise ValueError("a lower bound is above its upper bound")
-    return low, high
+        with torch.no_grad():
+            room = high - low
+            if not math.isfinite(sum(part.sum(dtype=torch.float64).item() for part in (u, a, b, room))):
+                raise ValueError("u, a, b and the bounds must be finite")
+            if room.numel() and room.min() < 0:
+                raise ValueError("a lower bound is above its upper bound")
+    return bounds
 
 
 def solve_qp(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tensor | float) -> Tensor:
@@ -33,27 +37,35 @@ def solve_qp(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tens
     u and a are (N, nu) and b is (N,). The result is exact, and so are its gradients in every argument.
     """
     low, high = _checked(u, a, b, lower, upper)
+    # Controls go on the first axis: torch reduces slowly along a short last one.
+    u, a, low, high = (
+        u.movedim(-1, 0).contiguous(),
+        a.movedim(-1, 0).contiguous(),
+        low.movedim(-1, 0),
+        high.movedim(-1, 0),
+    )
     with torch.no_grad():
         # v = clip(u + λa), and a·v + b rises with λ, linearly between the λ at which a control meets a bound.
-        size = a.abs().amax(-1, keepdim=True)
-        size = torch.where(size > torch.finfo(a.dtype).tiny ** 0.5, size, torch.inf)
-        unit, offset = a / size, torch.where(size.isinf(), 0.0, b[..., None] / size)
-        to_low, to_high = (low - u) / unit, (high - u) / unit
+        size = torch.threshold(a.abs().amax(0), torch.finfo(a.dtype).tiny ** 0.5, math.inf)
+        unit = a / size
+        # NaN fails every comparison, which keeps a control with no effect, or a row that already holds, where it is.
+        moving = unit.masked_fill(unit == 0, math.nan)
+        to_low, to_high = (low - u) / moving, (high - u) / moving
         enters, leaves = torch.minimum(to_low, to_high), torch.maximum(to_low, to_high)
-        knots = torch.cat([torch.zeros_like(size), enters, leaves], -1).nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
-        at_knots = torch.addcmul(u[..., None], unit[..., None], knots[..., None, :]).clamp(
-            low[..., None], high[..., None]
-        )
-        short = (unit[..., None] * at_knots).sum(-2) + offset < 0
-        last_short = torch.where(short, knots, -1.0).amax(-1, keepdim=True)
-        free = (enters <= last_short) & (last_short < leaves) & (last_short >= 0) & (unit != 0)
-        spent = (leaves <= last_short) & (last_short >= 0) & (unit != 0)
+        knots = torch.cat([torch.zeros_like(u[:1]), enters, leaves]).nan_to_num_(0.0, 0.0, 0.0).clamp_(min=0)
+        reached = (torch.addcmul(u, unit, knots[:, None]).clamp_(low, high) * unit).sum(1)
+        last_short = knots.masked_fill_(reached >= -b / size, -math.inf).amax(0).nan_to_num_(neginf=math.nan)
+        spent = leaves <= last_short
+        free = (enters <= last_short) & ~spent
+        at_high = torch.where(spent, unit > 0, u > high) & ~free
+        at_low = torch.where(spent, unit < 0, u < low) & ~free
+        stuck, weights = ~free.any(0), free / size
 
     # With the active set known, the solution is a rational function that autograd can follow.
-    base = torch.where(free, u, torch.where(spent, torch.where(unit > 0, high, low), u.clamp(low, high)))
-    direction = torch.where(free, a / size, 0.0)
-    reach = (direction * direction).sum(-1, keepdim=True)
-    deficit = torch.where(reach > 0, -((a * base).sum(-1, keepdim=True) + b[..., None]), 0.0) / size
-    moved = base + deficit / torch.where(reach > 0, reach, 1.0) * direction
-    # Rounding must not carry a control past a hard limit, nor cut its gradient.
-    return moved.detach().clamp(low.detach(), high.detach()) + (moved - moved.detach())
+    base, direction = torch.where(at_high, high, torch.where(at_low, low, u)), a * weights
+    step = ((a * base).sum(0) + b) / size.masked_fill(stuck, math.inf) / ((direction * direction).sum(0) + stuck)
+    moved = torch.addcmul(base, step, direction, value=-1)
+    with torch.no_grad():
+        # Rounding must not carry a control past a hard limit, nor cut its gradient.
+        moved.clamp_(low, high)
+    return moved.movedim(0, -1)

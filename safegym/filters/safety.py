@@ -115,11 +115,7 @@ class SafetyFilter:
                 self._check_values(state, wanted)
             return FilterResult(control, _STATUSES[status], value)
 
-        self.system.region.check_shape(state)
-        if wanted.shape != (expected := state.shape[:-1] + self._shapes[1]):
-            raise ValueError(
-                f"for states of shape {state.shape}, the control must have shape {expected}, got {wanted.shape}"
-            )
+        expected = self._check_shapes(state, wanted)
         controls, statuses, values = self._filter_rows(
             state.reshape(-1, state.shape[-1]), wanted.reshape(-1, expected[-1])
         )
@@ -151,6 +147,14 @@ class SafetyFilter:
             self._check_values(states, wanted)
         return controls, statuses, values
 
+    def _check_shapes(self, state: Floats, wanted: Floats) -> tuple[int, ...]:
+        self.system.region.check_shape(state)
+        if wanted.shape != (expected := state.shape[:-1] + self._shapes[1]):
+            raise ValueError(
+                f"for states of shape {state.shape}, the control must have shape {expected}, got {wanted.shape}"
+            )
+        return expected
+
     def _check_values(self, states: Floats, wanted: Floats) -> None:
         self.system.region.checked(states)
         if not np.isfinite(wanted).all():
@@ -169,6 +173,15 @@ class SafetyFilter:
             return self(rows[0], wanted)
         guards = [guard for guard in self._guards for _ in rows]
         return general.decide(self.system.control_set, guards, list(rows) * len(self._guards), wanted)
+
+    def predict(self, x: ArrayLike, u: ArrayLike) -> Floats:
+        """The state one period on. If controls arrive a period late, filter at ``predict(x, control under way)``."""
+        states, controls = np.array(x, float, order="C"), np.ascontiguousarray(u, float)
+        self._check_shapes(states, controls)
+        self._check_values(states, controls)
+        rows, backup = states.reshape(-1, states.shape[-1]), self._guards[0].backup
+        native.hold_rows(backup.hold, rows, controls.reshape(len(rows), -1), backup.period, backup.substeps)
+        return states
 
     def values(self, x: ArrayLike) -> Any:
         """V at one state or a batch; with several CBFs, the least."""

@@ -4,7 +4,6 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
@@ -48,7 +47,7 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         else:
             self._plants.call("restrict_starts", self.safety.admits)
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
-        self._ended, self._needs_reset = np.zeros(env.num_envs, bool), True
+        self._ended = np.zeros(env.num_envs, bool)
         self._costs, self._interventions = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
 
     def _member_simulations(self) -> list[Any]:
@@ -66,12 +65,10 @@ class VectorCBFSafetyWrapper(VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         rows = (options or {}).get("reset_mask", ...)
         result = self.env.reset(seed=seed, options=None if options is None else dict(options))
-        self._ended[rows], self._costs[rows], self._interventions[rows], self._needs_reset = False, 0.0, 0, False
+        self._ended[rows], self._costs[rows], self._interventions[rows] = False, 0.0, 0
         return result
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        if self._needs_reset:
-            raise gym.error.ResetNeeded("call reset before step")
         actions = np.asarray(actions)
         if actions.shape != self.action_space.shape:
             raise ValueError(f"the actions must have shape {self.action_space.shape}, got {actions.shape}")
@@ -80,7 +77,7 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         applied = np.zeros(actions.shape, np.result_type(actions, self.action_space.dtype))
         applied[active], statuses[active], values[active] = self._filter(before.state[active], actions[active])
         observations, rewards, terminated, truncated, info = self.env.step(applied.copy())
-        self._ended = terminated | truncated
+        self._ended = np.array(terminated | truncated)
         restarted = self._ended & (self._mode == AutoresetMode.SAME_STEP)
         check_receipt(before, self._receipt(), applied, active & ~restarted)
 

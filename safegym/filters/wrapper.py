@@ -70,7 +70,7 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         self._filter = ActionFilter(self.safety, env.action_space, normalized, penalty)
         self._get_state = get_state
         self._tap = None if hasattr(plant, "receipt") else Tap.under(self)
-        self._cost, self._interventions, self._needs_reset = 0.0, 0, True
+        self._cost, self._interventions = 0.0, 0
         if self._tap is None:
             plant.show_filter(self.safety.values)
         if self._is_ours:
@@ -83,7 +83,7 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         return receipt._replace(state=np.array(self._get_state(self.env), float, ndmin=1))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self._cost, self._interventions, self._needs_reset = 0.0, 0, False
+        self._cost, self._interventions = 0.0, 0
         result = self.env.reset(seed=seed, options=options)
         if self._is_ours:
             return result
@@ -99,8 +99,6 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         )
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if self._needs_reset:
-            raise gym.error.ResetNeeded("call reset before step")
         if np.shape(action) != self.action_space.shape and (np.ndim(action) or self.action_space.shape != (1,)):
             raise ValueError(f"the action must have shape {self.action_space.shape}, got {np.shape(action)}")
         action, before = action if np.ndim(action) else np.array([action]), self._receipt()

@@ -204,7 +204,7 @@ class System(_Parameterised):
 
     @property
     def default_period(self) -> float:
-        return self.dt or significant(self.time_scale / 20)
+        return self.dt or significant(self.time_scale / 12)
 
     def stepping(self, dt: float | None = None) -> Stepping:
         """How the env and the filter integrate one control period."""

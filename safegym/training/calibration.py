@@ -1,8 +1,5 @@
 """After training: choose the level of the set on fresh rollouts, and the filter's margins in closed loop."""
 
-import itertools
-import math
-
 import numpy as np
 import torch
 
@@ -11,16 +8,20 @@ from safegym.cbf.tuning import Tuning
 from safegym.filters.guard import admitted, build_guard
 from safegym.filters.safety import SafetyFilter, retuned
 from safegym.systems.integrator import Stepping
+from safegym.systems.native import Floats
 from safegym.systems.tracing import significant
 from safegym.training.closed_loop import ClosedLoop, Mismatch, stress
 from safegym.training.labels import stays_safe
-from safegym.training.sampler import Sampler
+from safegym.training.sampler import Sampler, values
 
 FILTER_RESERVE = 0.05
 _CANDIDATES, _NEAREST = 400_000, 2500
 _LADDER = ((0.06, 0.02), (0.12, 0.04), (0.2, 0.08), (0.3, 0.15), (0.45, 0.25))
 """The QP's margin and the check's clearance, as shares of the CBF's scale, from bold to cautious."""
-_TRUSTS = (0.2, 0.3, 0.4, 0.55, 0.7, 0.9, 1.2, 1.6, math.inf)
+_NEVER = 1e30
+_LEVELS = 0.2 * 1.1 ** np.arange(26)
+_LEVEL_FACTOR = 1.4
+"""The check trusts V only at this multiple of the highest level at which the backup was seen to lose a state."""
 _BACKUP_SHARE = 0.07
 """A rung that holds, but runs the backup on more of the hostile agents' steps than this, gets twice the margin."""
 _HARSH = Mismatch(substeps=5, weakness=0.01)
@@ -37,7 +38,8 @@ def first_tuning(dt: float, horizon: float, reserve: float, scale: float) -> Tun
         alpha=significant(0.2 / dt),
         margin=significant(margin * scale),
         clearance=significant(clearance * scale),
-        trust=1e30,
+        trust=_NEVER,
+        certain=_NEVER,
         dwell=significant(horizon / 20),
     )
 
@@ -66,34 +68,40 @@ def choose_level(cbf: CBF, sampler: Sampler, stepping: Stepping, horizon: float,
         cbf.layers[-1].bias += exits[gain_by_dropping.argmax()]
 
 
-def _choose_trust(cbf: CBF, sampler: Sampler) -> float:
-    """A level of V above any at which the check was seen to end early on a state that the backup then lost."""
-    tuning, system = retuned(cbf.tuning, clearance=0.0), cbf.system
-    stepping = system.stepping(tuning.dt)
+def _lost_states(cbf: CBF, sampler: Sampler) -> Floats:
+    """States from which the backup violates, found by climbing towards those that V misjudges most."""
+    tuning, stepping = cbf.tuning, cbf.system.stepping(cbf.tuning.dt)
     x = sampler.first(12_000)
     x = torch.cat([x, sampler.pushed(x, stepping, tuning.horizon)])
     lost = x[:0]
-    for _ in range(2):
-        x = x[admitted(build_guard(cbf, retuned(tuning, trust=0.0), tuning.dt, True), x.double().cpu().numpy())]
+    for _ in range(4):
+        x = x[values(cbf, x) > 0]
         lost = torch.cat([lost, x[~stays_safe(cbf, x, stepping, tuning.horizon, tuning.reserve)]])
         if not len(lost):
             break
-        # The worst misjudged states lie next to others.
-        x = sampler.around(lost, 6000, most=0.05)
-    states = lost.double().cpu().numpy()
-    for lower, level in itertools.pairwise(_TRUSTS):
-        if not admitted(build_guard(cbf, retuned(tuning, trust=lower * cbf.scale), tuning.dt, True), states).any():
-            return significant(min(level * cbf.scale, 1e30))
-    return 1e30
+        x = sampler.around(lost[values(cbf, lost).argsort()[-40:]], 2500, most=0.05)
+        x = x[cbf.system.region.contains(x.cpu().numpy())]
+    return np.ascontiguousarray(lost.double().cpu().numpy())
+
+
+def _safe_level(cbf: CBF, lost: Floats, dwell: float) -> float:
+    """A level of V well above any that a lost state keeps for `dwell` seconds."""
+    for level in cbf.scale * _LEVELS:
+        tuning = retuned(cbf.tuning, clearance=0.0, trust=level, dwell=dwell)
+        lost = lost[admitted(build_guard(cbf, tuning, tuning.dt, True), lost)]
+        if not len(lost):
+            return significant(_LEVEL_FACTOR * level)
+    return _NEVER
 
 
 def tune_filter(cbf: CBF, sampler: Sampler, episodes: int) -> ClosedLoop:
     """Store the boldest margins that hold on a harsh plant, and return a test of them on fresh episodes."""
     rng: np.random.Generator = sampler.rng
-    trust = _choose_trust(cbf, sampler)
+    lost = _lost_states(cbf, sampler)
+    trust, certain = _safe_level(cbf, lost, cbf.tuning.dwell), _safe_level(cbf, lost, 0.0)
     for rung in _LADDER:
         margin, clearance = (significant(share * cbf.scale) for share in rung)
-        cbf.tuning = retuned(cbf.tuning, trust=trust, margin=margin, clearance=clearance)
+        cbf.tuning = retuned(cbf.tuning, trust=trust, certain=certain, margin=margin, clearance=clearance)
         trial = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=True)
         if trial.holds and trial.backup_share > _BACKUP_SHARE:
             cbf.tuning = retuned(cbf.tuning, margin=2 * margin)

@@ -23,6 +23,8 @@ class Mismatch:
     """The deviation of the measured state, as a share of each state's range."""
     delay: bool = False
     """Each control arrives one period late."""
+    predicted: bool = False
+    """With a delay, the filter is given the state that the control under way leads to."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,16 @@ def run_episodes(
             seen = region.normalised(
                 state + mismatch.noise * (region.high - region.low) * rng.standard_normal(state.shape)
             )
+        if mismatch.predicted and pending is not None:
+            seen = safety.predict(seen, pending[running])
         control, status, _ = safety(seen, agent(x)[running])
         counts += np.bincount(status, minlength=len(counts))
         if mismatch.delay:
-            pending = control.copy() if pending is None else pending
+            is_first, pending = pending is None, control.copy() if pending is None else pending
             control, pending[running] = pending[running], control
+            if is_first:
+                # The plant waits for its first control.
+                continue
         least = native.hold_rows(hold, state, control + mismatch.weakness * (center - control), safety.dt, substeps)
         x[running], violated[running] = state, ~(least >= 0)
         inside = ((state >= region.exit_low) & (state <= region.exit_high))[:, relevant].all(1)

@@ -60,24 +60,34 @@ def complete(recipe: Recipe, system: System) -> Recipe:
     steps = recipe.search.steps or min(60, math.ceil(horizon / step))
     nodes = recipe.search.width * len(system.vertices) * steps
     fine = recipe.validation.step or significant(dt / 4)
+    small = size <= 3
+    if not recipe.maximal:
+        # A filter's check covers for a blurred edge, and a small, smooth network makes the check quick.
+        depth, train, revisits = 4 if size > 7 else 3, {"focus": 0.5, "caution": 1.0, "weight_decay": 0.05}, 0.1
+    elif small:
+        # With few states the edge can be had almost exactly, kinks and all, which takes depth.
+        depth, train, revisits = 5, {"focus": 0.03, "caution": 2.0, "weight_decay": 0.01}, 0.35
+    else:
+        depth, train, revisits = 4, {"focus": 0.15, "caution": 1.0, "weight_decay": 0.05}, 0.1
     return recipe.filled(
         dt=dt,
         horizon=horizon,
         reserve=0.0 if recipe.maximal else _RESERVE,
-        network={"hidden": (32,) * 3 if size <= 3 else (64,) * (4 if recipe.maximal or size > 7 else 3)},
+        network={"hidden": (32 if small else 64,) * depth},
         search={
             "labels": int(np.clip(_SEARCH_NODES // nodes, 1500, 10_000)),
             "steps": steps,
             "step": step,
             "lookahead": significant(horizon / 15),
         },
-        train={"focus": 0.5 if not recipe.maximal else 0.03 if size <= 3 else 0.15},
+        train=train,
         refine={
-            "rounds": (15 if size <= 3 else 25 if size <= 7 else 50) * (2 if recipe.maximal else 1),
-            "rollouts": 2000 if size <= 3 else 3000,
+            "rounds": (15 if small else 25 if size <= 7 else 50) * (2 if recipe.maximal else 1),
+            "rollouts": 2000 if small else 3000,
             "step": fine,
-            "false_safe_cost": 25.0 if recipe.maximal else 10.0,
+            "revisits": revisits,
             "pull": 0.0 if recipe.maximal else _PULL,
+            "false_safe_cost": 25.0 if recipe.maximal else 10.0,
         },
         validation={"horizon": horizon, "step": fine},
     )

@@ -16,8 +16,7 @@ _FIRST_FOCUS = 0.5
 _PIECE = 2**15
 """A full batch is summed in pieces of this many rows, which bounds its memory."""
 _OUTPUT_RATE = 3.0
-_WEIGHT_DECAY = 0.05
-"""With the fast output layer, this makes V steep by amplitude, not by frequency, which would ripple its gradient."""
+"""With weight decay, a fast output layer makes V steep by amplitude, not by frequency, which would ripple its slope."""
 
 
 class Descent:
@@ -36,7 +35,11 @@ class Descent:
             from pytorch_optimizer import SOAP
 
             groups = [
-                {"params": list(cbf.layers[:-1].parameters()), "gain": 1.0, "weight_decay": _WEIGHT_DECAY},
+                {
+                    "params": list(cbf.layers[:-1].parameters()),
+                    "gain": 1.0,
+                    "weight_decay": self.settings.weight_decay or 0.0,
+                },
                 {"params": list(cbf.layers[-1].parameters()), "gain": _OUTPUT_RATE, "weight_decay": 0.0},
             ]
             self.optimiser = SOAP(groups, betas=(0.95, 0.99), precondition_frequency=20)
@@ -66,7 +69,7 @@ class Descent:
         robust = self.settings.loss == "robust"
         if isinstance(rows, Labelled):
             return (
-                losses.robust_loss(self.cbf, rows, self.focus, self.settings.sign_weight)
+                losses.robust_loss(self.cbf, rows, self.focus, self.settings.sign_weight, self.settings.caution or 1.0)
                 if robust
                 else losses.squared_loss(self.cbf, rows)
             )

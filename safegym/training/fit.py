@@ -65,11 +65,8 @@ def prepare(
         earlier = config.read_file(folder / CONFIG)
         if config.checked(config.merged(earlier, given), "settings") != config.checked(earlier, str(folder / CONFIG)):
             raise ValueError(f"{folder} was started with other settings; resume without changing them")
-        if (
-            sources.resolve(name)[0].name != (earlier_name := earlier["env"].rpartition(":")[2])
-            and name != earlier["env"]
-        ):
-            raise ValueError(f"{folder} is a fit of {earlier_name}, not of {name}")
+        if earlier["env"] != sources.canonical(name):
+            raise ValueError(f"{folder} is a fit of {earlier['env']}, not of {name}")
         given = earlier
     elif _is_taken(folder):
         raise ValueError(

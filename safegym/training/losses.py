@@ -48,7 +48,7 @@ def squashed(value: Tensor, focus: float) -> Tensor:
     return torch.asinh(value / focus)
 
 
-def robust_loss(cbf: CBF, batch: Labelled, focus: float, sign_weight: float) -> Tensor:
+def robust_loss(cbf: CBF, batch: Labelled, focus: float, sign_weight: float, caution: float = 1.0) -> Tensor:
     """A Huber loss on V that is harder on overestimates, and a logistic loss on its sign.
 
     An unstable plant's V jumps at the edge of its set. Fitting the jump ripples the gradient, and so the policy;
@@ -60,10 +60,13 @@ def robust_loss(cbf: CBF, batch: Labelled, focus: float, sign_weight: float) -> 
     weight = torch.where(
         predicted > target, _OVERESTIMATE_WEIGHT, torch.where(target < 0, _UNSAFE_UNDERESTIMATE_WEIGHT, 1.0)
     )
-    fit = (weight * smooth_l1_loss(predicted, target, reduction="none", beta=_HUBER)).mean()
+    fit = weight * smooth_l1_loss(predicted, target, reduction="none", beta=_HUBER)
     width = _SIGN_WIDTH * focus
-    sign = binary_cross_entropy_with_logits(value / width, torch.sigmoid(batch.target / width))
-    return torch.lerp(fit, sign, sign_weight)
+    sign = binary_cross_entropy_with_logits(value / width, torch.sigmoid(batch.target / width), reduction="none")
+    if caution != 1:
+        wary = torch.where(predicted > target, caution, 1.0)
+        fit, sign = wary * fit, wary * sign
+    return torch.lerp(fit.mean(), sign.mean(), sign_weight)
 
 
 def squared_loss(cbf: CBF, batch: Labelled) -> Tensor:

@@ -75,6 +75,10 @@ class Train(Section, frozen=True):
     """By the end, the robust loss and the sampling concentrate within this share of c's mean from V = 0."""
     sign_weight: Fraction = 0.25
     """The share of the robust loss that only asks for the right sign."""
+    caution: Positive | None = None
+    """A further weight on overestimates of V in the robust loss."""
+    weight_decay: NonNegative | None = None
+    """Of the hidden layers, with the soap optimizer."""
     pde_weight: Fraction | Literal["norm"] = 0.1
     """λ in λ·PDE + (1 − λ)·data. "norm" divides each by its first value."""
     pde_states: Count = 50_000
@@ -94,6 +98,8 @@ class Refine(Section, frozen=True):
     """For a maximal CBF, the seconds of one Euler step of a rollout. A filter's rollouts use its control period."""
     pull: NonNegative | None = None
     """How much later nearness to V = 0 lowers a label, as a share of c's mean. It draws the policy inwards."""
+    revisits: Share | None = None
+    """The share of a round's starts that lie next to the last round's errors."""
     false_safe_cost: Positive | None = None
     """The final level gives up this much safe volume to remove one of false-safe volume."""
 

@@ -14,8 +14,6 @@ _CANDIDATES = 12
 """States screened for each one chosen."""
 _BAND = 0.2
 """The half-width, as a share of the focus, of the band about V = 0 that is favoured."""
-_REVISITS = 0.1
-"""The share of a round's starts that lie next to the last round's errors."""
 
 
 def values(cbf: CBF, states: Tensor) -> Tensor:
@@ -82,17 +80,19 @@ class Sampler:
         return self.choose(x, torch.where(inside, 1.0, (0.25 * inside.float().mean()).clamp(min=1e-4)), count)
 
     def starts(
-        self, cbf: CBF, count: int, known: Tensor, errors: Tensor, focus: float, stepping: Stepping, horizon: float
+        self, cbf: CBF, count: int, revisits: int, known: Tensor, errors: Tensor, focus: float, stepping: Stepping
     ) -> Tensor:
         """The starts of one round's rollouts, given the last round's states and the network's errors on them."""
-        revisits = int(_REVISITS * count)
         value = values(cbf, known)
         # Until some states are safe, the least unsafe stand in for them.
         level = min(0.0, float(value.quantile(0.8)))
         safe = known[value > level]
         pool = [self.uniform(_CANDIDATES * count)]
         if len(safe):
-            pool += [self.pushed(self.repeat(safe, 2 * count), stepping, horizon), self.around(safe, 2 * count)]
+            pool += [
+                self.pushed(self.repeat(safe, 2 * count), stepping, cbf.tuning.horizon),
+                self.around(safe, 2 * count),
+            ]
         x = torch.cat(pool)
         value, c = (values(cbf, x) - level) / focus, self.system.c(x)
         weights = (0.03 + 1 / (1 + (value / _BAND) ** 2)) * torch.where(c > 0, 1.0, 0.15)

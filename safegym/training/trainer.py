@@ -5,6 +5,7 @@ import functools
 import io
 import math
 import os
+import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ from safegym.training.search import search
 
 _STAGE = 250
 """The training steps between two checkpoints, before the refinement."""
+_CHEAP_STORE = 0.05
+"""A checkpoint that takes fewer seconds than this is written after every round."""
 _MEMORY = 0.3
 """The share of the rounds so far, the latest, whose labels are trained on."""
 _MOST_LABELS = 600_000
@@ -104,11 +107,15 @@ class VertexCBFTrainer:
                 if checkpoint is not None and Path(checkpoint).exists():
                     self._restore(Path(checkpoint))
                 bar.update(1 + len(self.history))
-                for stage in range(len(self.history), stages + recipe.refine.rounds):
+                next_store, last_stage = 0.0, stages + recipe.refine.rounds - 1
+                for stage in range(len(self.history), last_stage + 1):
                     bar.set_description("training" if stage < stages else "refining")
                     self._run_stage(stage, stages)
-                    if checkpoint is not None:
+                    if checkpoint is not None and (time.monotonic() >= next_store or stage == last_stage):
+                        started = time.monotonic()
                         self._store(Path(checkpoint))
+                        # Large checkpoints of quick rounds would otherwise take a good part of the time.
+                        next_store = time.monotonic() + 20 * (time.monotonic() - started - _CHEAP_STORE)
                     bar.update()
             bar.set_description("testing the filter")
             return self._finish()
@@ -161,7 +168,9 @@ class VertexCBFTrainer:
         x, targets = self._latest
         focus = self._descent.focus
         errors = (losses.squashed(values(cbf, x), focus) - losses.squashed(targets, focus)).square()
-        starts = sampler.starts(cbf, refine.rollouts, x, errors, focus, self.stepping, recipe.horizon)
+        starts = sampler.starts(
+            cbf, refine.rollouts, int(refine.revisits * refine.rollouts), x, errors, focus, self.stepping
+        )
         label = RolloutLabeller(self.stepping, recipe.horizon, recipe.reserve, refine.pull)
         self._latest = x, targets = label(cbf, starts)
         kept = max(2, min(int(_MEMORY * (round_ + 1)), _MOST_LABELS // len(x)))

@@ -1,0 +1,82 @@
+"""The closed-loop figures of docs/filter.md and docs/agents.md, as Markdown tables.
+
+python benchmarks/safety.py {hostile,mismatch,tasks,room} [--systems NAME ...]
+"""
+
+import argparse
+
+import gymnasium as gym
+import numpy as np
+from scipy.spatial.transform import Rotation
+from timing import table
+
+import safegym
+from safegym import rollout
+from safegym.agents.hostile import hostile_agents
+from safegym.systems import registry
+from safegym.training.closed_loop import Mismatch, run_episodes, stress
+
+MISMATCHES = {
+    "actuators 5% weak": Mismatch(weakness=0.05),
+    "noise 0.1%": Mismatch(noise=0.001),
+    "noise 1%": Mismatch(noise=0.01),
+    "one period late": Mismatch(delay=True),
+    "late, with predict": Mismatch(delay=True, predicted=True),
+}
+
+
+def hostile(names, episodes=60):
+    row = table("System", "violations", "with the plain QP", "admits", "passes", "steps on the backup")
+    for name in names:
+        ours, plain = (
+            stress(safegym.SafetyFilter(name, verify=flag), episodes, np.random.default_rng(0))
+            for flag in (True, False)
+        )
+        counts = (sum(result.violations.values()) for result in (ours, plain))
+        row(name, *counts, f"{ours.admitted_volume:.1%}", f"{ours.passing_share:.0%}", f"{ours.backup_share:.1%}")
+
+
+def mismatch(names, episodes=20):
+    row = table("System", *MISMATCHES)
+    for name in names:
+        results = (
+            stress(safegym.SafetyFilter(name), episodes, np.random.default_rng(0), each) for each in MISMATCHES.values()
+        )
+        row(name, *(sum(result.violations.values()) for result in results))
+
+
+def tasks(names, episodes=3):
+    row = table(
+        "Env", "steps", "MPC alone: violations", "filtered MPC: violations", "return", "filtered random: return"
+    )
+    for name in names:
+        alone, filtered = rollout.run(name, agent="mpc", filtered=(False, True), episodes=episodes)
+        (random,) = rollout.run(name, episodes=10)
+        steps = gym.spec(registry.env_id(name)).max_episode_steps
+        row(name, steps, alone.violations, filtered.violations, filtered.mean_return, random.mean_return)
+
+
+def room(names, episodes=200, seconds=60):
+    safety, rng = safegym.SafetyFilter("QuadrotorRoom"), np.random.default_rng(0)
+    x = safety.system.region.sample(20_000, rng)
+    admitted = x[safety.admits(x)]
+
+    calm = np.c_[rng.uniform(-2.3, 2.3, (5000, 3)), np.zeros((5000, 4)), rng.uniform(-0.5, 0.5, (5000, 6))]
+    angles = np.c_[rng.uniform(-180, 180, 5000), 15 * np.sqrt(rng.random(5000)), rng.uniform(-180, 180, 5000)]
+    calm[:, 3:7] = Rotation.from_euler("ZXZ", angles, degrees=True).as_quat(scalar_first=True)
+    calm = calm[np.hypot(*calm[:, :2].T) > safety.system.obstacle_radius + 0.7]
+    print(f"admits {len(admitted) / len(x):.1%} of the domain and {safety.admits(calm).mean():.1%} of the calm states")
+
+    row = table("Agent", f"violations in {episodes} episodes of {seconds} s", "steps", "on the backup")
+    for name, agent in hostile_agents(safety.cbf, rng, 1 / safety.dt).items():
+        violated, counts = run_episodes(safety, agent, admitted[:episodes], round(seconds / safety.dt), Mismatch(), rng)
+        row(name, violated.sum(), counts.sum(), f"{counts[safegym.FilterStatus.BACKUP :].sum() / counts.sum():.1%}")
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (hostile, mismatch, tasks, room)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("section", choices=sections)
+    parser.add_argument("--systems", nargs="+", choices=registry.NAMES, default=registry.NAMES, metavar="NAME")
+    args = parser.parse_args()
+    sections[args.section](args.systems)

@@ -15,6 +15,7 @@ RUNS = {
     ("InvertedPendulum", "ppo"): 100_000,
     ("DoubleIntegrator2D", "ppo"): 200_000,
     ("Quadrotor", "ppo"): 600_000,
+    ("QuadrotorRoom", "ppo"): 400_000,
     ("InvertedPendulum", "sac"): 20_000,
     ("DoubleIntegrator1D", "sac"): 20_000,
     ("VerticalDrone2D", "sac"): 20_000,
@@ -32,7 +33,7 @@ def result(name, algorithm, mode):
 
 
 if __name__ == "__main__":
-    figure = Figure((15, 4.8), layout="constrained")
+    figure = Figure((17, 4.8), layout="constrained")
     row = table(
         "Env", "algorithm", "steps", "trained", "violations in training", "final return", "violations of 20, run bare"
     )

@@ -13,6 +13,7 @@ from timing import table
 import safegym
 from safegym import rollout
 from safegym.agents.hostile import hostile_agents
+from safegym.agents.mpc import MPCAgent
 from safegym.systems import registry
 from safegym.training.closed_loop import Mismatch, run_episodes, stress
 
@@ -25,7 +26,7 @@ MISMATCHES = {
 }
 
 
-def hostile(names, episodes=60):
+def hostile(names, episodes=30):
     row = table("System", "violations", "with the plain QP", "admits", "passes", "steps on the backup")
     for name in names:
         ours, plain = (
@@ -67,10 +68,30 @@ def room(names, episodes=200, seconds=60):
     calm = calm[np.hypot(*calm[:, :2].T) > safety.system.obstacle_radius + 0.7]
     print(f"admits {len(admitted) / len(x):.1%} of the domain and {safety.admits(calm).mean():.1%} of the calm states")
 
-    row = table("Agent", f"violations in {episodes} episodes of {seconds} s", "steps", "on the backup")
+    envs = gym.make_vec("safegym/QuadrotorRoom-v0", episodes, normalize_actions=False)
+    wrapped, steps = safegym.VectorCBFSafetyWrapper(envs), round(seconds / safety.dt)
+    row = table(
+        "Agent", f"violations in {episodes} episodes of {seconds} s", "at the time limit", "steps on the backup",
+        f"on the Euler plant, of {episodes // 5}",
+    )  # fmt: skip
     for name, agent in hostile_agents(safety.cbf, rng, 1 / safety.dt).items():
-        violated, counts = run_episodes(safety, agent, admitted[:episodes], round(seconds / safety.dt), Mismatch(), rng)
-        row(name, violated.sum(), counts.sum(), f"{counts[safegym.FilterStatus.BACKUP :].sum() / counts.sum():.1%}")
+        wrapped.reset(seed=0, options={"state": admitted[:episodes]})
+        violations = backups = 0
+        for _ in range(steps):
+            _, _, _, truncated, info = wrapped.step(agent(envs.state))
+            violations += int(info["cost"].sum())
+            backups += np.mean(info["filter_status"] >= safegym.FilterStatus.BACKUP)
+        violated, _ = run_episodes(safety, agent, admitted[: episodes // 5], steps, Mismatch(), rng)
+        row(name, violations, truncated.sum(), f"{backups / steps:.1%}", violated.sum())
+
+    env = safegym.CBFSafetyWrapper(gym.make("safegym/QuadrotorRoom-v0"))
+    agent, gaps = MPCAgent(env), []
+    env.reset(seed=0)
+    for _ in range(steps):
+        goal = list(env.unwrapped.goal.values())
+        gaps.append(np.linalg.norm(env.step(agent())[0][:3] - goal))
+    nearest = np.reshape(gaps, (-1, env.unwrapped.simulation.steps_per_goal)).min(1)
+    print(f"\nthe filtered MPC comes within {nearest.max():.2f} m of each of its {len(nearest)} waypoints")
 
 
 if __name__ == "__main__":

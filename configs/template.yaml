@@ -14,6 +14,7 @@ params:
 
 # seed: 0
 # maximal: false  # true learns the largest set, rather than one made for filtering
+# sharp: false  # with maximal, favour an exact edge over a smooth policy; not for unstable plants
 # dt: null  # the control period, s
 # horizon: null  # how long a state must stay safe to count as safe, s
 # reserve: null  # the share of the control range that labels leave unused: 0.05, or 0 if maximal
@@ -60,7 +61,7 @@ refine:  # policy iteration; more rounds are the first thing to try if a fit fal
   # step: null  # a maximal fit's Euler step, s
   # pull: null  # draws the backup policy inwards: 0.12, or 0 if maximal
   # revisits: null  # the share of a round's starts that lie next to the last round's errors
-  # false_safe_cost: null  # the safe volume given up to remove one of false-safe volume: 10, or 25 if maximal
+  # false_safe_cost: null  # the safe volume given up to remove one of false-safe volume: 10, or 15 if maximal
 
 validation:
   # horizon: null  # s

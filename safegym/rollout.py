@@ -61,7 +61,11 @@ def make_agent(kind: str, env: gym.Env[Any, Any], seed: int, cbf: str | None) ->
     if kind == "mpc":
         return MPCAgent(env, seed=seed)
     random = RandomAgent(plant.system, np.random.default_rng(seed), max(1.0, 0.5 / plant.dt))
-    agent = Adversary(filter_for(cbf, plant.system, plant.dt, verify=False).cbf) if kind == "adversary" else random
+    agent = (
+        Adversary(filter_for(cbf, plant.system, plant.dt, verify=False).cbf, steps=10)
+        if kind == "adversary"
+        else random
+    )
 
     def act() -> Any:
         # An env may track several states or none, as with pedestrians; the first is the nearest.

@@ -60,7 +60,7 @@ def test_a_step_is_the_closed_form_and_actions_are_clipped():
     env.reset(options={"state": [0.0, 0.4]})
     _, reward, *_ = env.step([7.0])
     np.testing.assert_allclose(env.unwrapped.state, [0.2625, 0.65])
-    assert reward == pytest.approx(1 / (1 + ((0.95 - 0.2625) / 0.5) ** 2))
+    assert reward == pytest.approx(1 / (1 + ((1.05 - 0.2625) / 0.5) ** 2))
 
 
 def test_controls_outside_a_polytope_are_projected():

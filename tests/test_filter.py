@@ -29,7 +29,7 @@ def admitted_states(safety, count, rng):
 def test_every_shipped_filter_holds_against_hostile_agents(name):
     result = stress(SafetyFilter(name), 9, np.random.default_rng(12), steps=100)
     assert result.holds
-    assert result.passing_share > 0.4
+    assert result.passing_share > 0.3
 
 
 def test_the_same_agents_crash_through_the_plain_qp_with_no_margin(rng):

@@ -65,7 +65,7 @@ def test_gradients_match_cvxpylayers():
     feasible = torch.maximum(a * lower, a * upper).sum(1) + b > 0.05
     arguments = [part[feasible].requires_grad_() for part in arguments]
     program, parameters, v = problem(3)
-    (theirs,) = CvxpyLayer(program, parameters, [v])(*arguments)
+    (theirs,) = CvxpyLayer(program, parameters, [v], solver_args={"solver": "active_set"})(*arguments)
     ours, weights = solve_qp(*arguments), u[feasible].flip(0)
     assert (ours != arguments[0].clamp(*arguments[3:])).any(1).sum() > 10
     for mine, reference in zip(
@@ -143,7 +143,7 @@ def test_the_cvxpylayers_route_agrees_and_can_be_copied_after_use(rng):
     assert (theirs - ours).abs().amax(1).quantile(0.98) < 0.03
     assert ((gains * (theirs - ours)).sum(1).abs() < 0.02 * gains.norm(dim=1) + 1e-6).all()
     differences = torch.sub(*(torch.autograd.grad(result.sum(), u)[0] for result in (ours, theirs)))
-    assert differences.abs().amax(1).quantile(0.95) < 0.02
+    assert differences.abs().amax(1).quantile(0.95) < 1e-3
     for other in (copy.deepcopy(library), pickle.loads(pickle.dumps(library))):
         torch.testing.assert_close(other(x, u), theirs, atol=1e-3, rtol=0)
 

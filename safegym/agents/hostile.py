@@ -1,5 +1,6 @@
 """Agents that do not care, or mean harm. Each maps states (N, nx) to controls (N, nu), row by row."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -37,14 +38,17 @@ class RandomAgent:
 
 
 class Adversary:
-    """Picks the vertex that lowers V fastest."""
+    """Picks the vertex that lowers V fastest, every `steps` periods. Holding it gets over the ripples in V."""
 
-    def __init__(self, cbf: CBF) -> None:
+    def __init__(self, cbf: CBF, steps: int = 1) -> None:
         self._barrier, self._vertices = compiled.compile_cbf(cbf), cbf.system.vertices
+        self._due, self._held = itertools.cycle([True] + [False] * (steps - 1)), self._vertices[:0]
 
     def __call__(self, states: Floats) -> Floats:
-        gains = compiled.lie(self._barrier, np.ascontiguousarray(states, float), self._vertices.shape[1])[2]
-        return self._vertices[(gains @ self._vertices.T).argmin(1)]
+        if next(self._due) or len(self._held) != len(states):
+            gains = compiled.lie(self._barrier, np.ascontiguousarray(states, float), self._vertices.shape[1])[2]
+            self._held = self._vertices[(gains @ self._vertices.T).argmin(1)]
+        return self._held.copy()
 
 
 def hostile_agents(cbf: CBF, rng: np.random.Generator, patience: float) -> dict[str, Agent]:

@@ -3,4 +3,5 @@ validation: {horizon: 5, step: 0.005}  # the paper's protocol
 plot: {at: {psi: 3.14, vr: 1, vp: 1}}
 
 when_maximal:
+  sharp: true
   refine: {step: 0.0125}

@@ -19,6 +19,8 @@ from safegym.systems.plants.skid_steer import SkidSteer
 GOAL = 14.0 + 0j
 """Points of the plane are complex numbers, in metres. The robot starts at the origin, facing the goal."""
 ARRIVAL_RADIUS, COLLISION_DISTANCE = 0.5, 0.6
+TRACKING_RANGE = 6.0
+"""Beyond RelativeUnicycle's domain: at 4 m, a head-on walker can already be too close for a lagging robot to avoid."""
 MAX_PEDESTRIANS = 100
 _SPEEDS, _MEETING_TIMES, _AIM_ERROR, _HEAD_START = (0.5, 1.5), (3.5, 8.0), 0.2, 3.0
 
@@ -30,7 +32,7 @@ class PedestrianEnv(Drawn, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
     the robot's frame and a 1; unused slots are zero. The reward is the progress made, 1 at top speed. Arriving
     terminates with ``info["is_success"]``, and coming within 0.6 m of a pedestrian with ``info["cost"]`` 1.0.
 
-    To a safety wrapper, the plant is RelativeUnicycle, with one state for each pedestrian in that system's domain.
+    To a safety wrapper, the plant is RelativeUnicycle, with one state for each pedestrian within 6 m.
 
     Args:
         pedestrians: Their number, or the least and the most.
@@ -88,7 +90,7 @@ class PedestrianEnv(Drawn, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
 
     @property
     def receipt(self) -> Receipt:
-        return Receipt(self._tracks[self.system.region.contains(self._tracks)], self._elapsed[0], self._action)
+        return Receipt(self._tracks[np.hypot(*self._tracks[:, :2].T) <= TRACKING_RANGE], self._elapsed[0], self._action)
 
     def _intercepting(self) -> tuple[complex, complex]:
         """One pedestrian's position and velocity."""

@@ -20,13 +20,15 @@ def _layer(controls: ControlSet, rows: int) -> Any:
     from cvxpylayers.torch import CvxpyLayer
 
     count = len(controls.low)
-    action, slack = cp.Variable(count), cp.Variable(rows, nonneg=True)
+    # A variable bounded at zero would force the interior-point solver, whose gradients are smoothed by a few percent.
+    action, raised_slack = cp.Variable(count), cp.Variable(rows)
+    slack = raised_slack - 1
     wanted, a, b = cp.Parameter(count), cp.Parameter((rows, count)), cp.Parameter(rows)
-    constraints = [a @ action + b + slack >= 0, action >= -1, action <= 1]
+    constraints = [a @ action + b + slack >= 0, raised_slack >= 1, action >= -1, action <= 1]
     if not controls.is_box:
         constraints.append(controls.faces @ action <= controls.offsets)
     problem = cp.Problem(cp.Minimize(cp.sum_squares(action - wanted) + _SLACK_WEIGHT * cp.sum(slack)), constraints)
-    return CvxpyLayer(problem, parameters=[wanted, a, b], variables=[action])
+    return CvxpyLayer(problem, parameters=[wanted, a, b], variables=[action], solver_args={"solver": "active_set"})
 
 
 def solve_with_cvxpylayers(controls: ControlSet, wanted: Tensor, a: Tensor, b: Tensor) -> Tensor:

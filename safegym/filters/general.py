@@ -1,6 +1,5 @@
 """The filter where no closed form applies: several CBFs at once, or controls in a general polytope."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +13,8 @@ from safegym.systems.controls import ControlSet
 from safegym.systems.native import Floats
 
 _SLACK_WEIGHT = 1e4
+_COMMITMENT = 10
+"""A best effort is judged by holding it this many periods: each CBF's backup then assumes it has the plant to itself."""
 
 
 def rows(guard: Guard, states: Floats) -> tuple[Floats, Floats, Floats]:
@@ -52,6 +53,10 @@ def propose(controls: ControlSet, guard: Guard, states: Floats, wanted: Floats) 
     return solve(controls, wanted, gains[:, None], offsets[:, None])[0]
 
 
+def _all_accept(pairs: Sequence[tuple[Guard, Floats]], control: Floats) -> bool:
+    return all(kernels.accepts(guard, x, control) for guard, x in pairs)
+
+
 def decide(controls: ControlSet, guards: Sequence[Guard], states: Sequence[Floats], wanted: Floats) -> FilterResult:
     """One control for several CBFs, each with its own state."""
     pairs = list(zip(guards, states, strict=True))
@@ -63,16 +68,16 @@ def decide(controls: ControlSet, guards: Sequence[Guard], states: Sequence[Float
     status = FilterStatus.CORRECTED
     if not (feasible and all(admitted(guard, x[None])[0] for guard, x in pairs)):
         status = FilterStatus.UNSAFE
-    if guards[0].verify:
+    if guards[0].verify and not _all_accept(pairs, control):
         # Each CBF's backup is a candidate, the most pressed first.
-        backups = (kernels.backup_control(*pairs[i]) for i in values.argsort())
-        for candidate in itertools.chain([control], backups):
-            if all(kernels.accepts(guard, x, candidate) for guard, x in pairs):
-                if candidate is not control:
-                    control, status = candidate, max(status, FilterStatus.BACKUP)
-                break
+        backups = [kernels.backup_control(*pairs[i]) for i in values.argsort()]
+        accepted = next((backup for backup in backups if _all_accept(pairs, backup)), None)
+        if accepted is not None:
+            control, status = accepted, max(status, FilterStatus.BACKUP)
         else:
-            status = FilterStatus.UNSAFE
+            candidates = np.vstack([control, *backups, controls.vertices[:: 1 + len(controls.vertices) // 17]])
+            scores = sum(kernels.recovery_scores(guard, x, candidates, _COMMITMENT) for guard, x in pairs)
+            control, status = candidates[np.nan_to_num(scores, nan=-np.inf).argmax()], FilterStatus.UNSAFE
     if status != FilterStatus.UNSAFE and (control == wanted).all():
         status = FilterStatus.PASSED
     return FilterResult(control, status, float(values.min()))

@@ -102,16 +102,16 @@ def _project(limits: Floats, slopes: Floats, offset: float, control: Floats) -> 
 
 @inner
 def _recovery_score(
-    guard: Guard, walker: Walker, x: Floats, vertices: Floats, first: int, periods: int, to_beat: float
+    guard: Guard, walker: Walker, x: Floats, vertices: Floats, first: Floats, periods: int, to_beat: float
 ) -> tuple[float, bool]:
-    """Hold vertex `first` for some periods, then follow the policy: minus the clearance lost, and if c fell below 0."""
+    """Hold the control `first` for some periods, then follow the policy: minus the clearance lost, and if c fell below 0."""
     backup, score, violates = guard.backup, 0.0, False
     copy(x, walker.x)
     for step in range(guard.steps):
         if step == periods:
             place(backup, walker, walker.x)
         if step < periods:
-            c = call(backup.hold, (walker.x, guard.vertices[first], backup.period, backup.substeps))
+            c = call(backup.hold, (walker.x, first, backup.period, backup.substeps))
         else:
             c, value = advance(backup, vertices, walker)
             if c >= guard.clearance and value >= guard.certain and _is_trusted(guard.trusted, walker.x):
@@ -133,10 +133,10 @@ def _recover(guard: Guard, walker: Walker, x: Floats, control: Floats) -> None:
     states that the policy can save; or throughout, since V is least accurate far outside its set.
     """
     trained, count = guard.backup.vertices, len(guard.vertices)
-    best, violates = _recovery_score(guard, walker, x, guard.vertices, 0, 0, -np.inf)
+    best, violates = _recovery_score(guard, walker, x, guard.vertices, control, 0, -np.inf)
     vertices, chosen = guard.vertices, -1
     if best != 0:
-        score, also_violates = _recovery_score(guard, walker, x, trained, 0, 0, best)
+        score, also_violates = _recovery_score(guard, walker, x, trained, control, 0, best)
         if score > best:
             vertices, best, violates = trained, score, also_violates
     for periods in (1, 4, guard.steps):
@@ -144,7 +144,7 @@ def _recover(guard: Guard, walker: Walker, x: Floats, control: Floats) -> None:
             if violates:
                 # A prime stride reaches every control's limits, even when only some vertices are tried.
                 vertex = index * 1031 % count
-                score, also_violates = _recovery_score(guard, walker, x, trained, vertex, periods, best)
+                score, also_violates = _recovery_score(guard, walker, x, trained, guard.vertices[vertex], periods, best)
                 if score > best:
                     chosen, best, violates = vertex, score, also_violates
     if chosen < 0:
@@ -233,3 +233,12 @@ def backup_control(guard: Guard, x: Floats) -> Floats:
     control = np.empty(guard.limits.shape[1])
     _policy_control(guard, guard.backup.vertices, new_walker(guard.backup, len(x)), x, control)
     return control
+
+
+@kernel
+def recovery_scores(guard: Guard, x: Floats, controls: Floats, periods: int) -> Floats:
+    """Minus the clearance lost by holding each control for some periods and then following the backup policy."""
+    walker, scores = new_walker(guard.backup, len(x)), np.empty(len(controls))
+    for row in range(len(controls)):
+        scores[row] = _recovery_score(guard, walker, x, guard.backup.vertices, controls[row], periods, -np.inf)[0]
+    return scores

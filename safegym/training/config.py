@@ -20,6 +20,7 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 20
 MAX_NODES = 10_000
 """Counted with every alias expanded."""
+_INVISIBLE = {"\t": "; YAML is indented with spaces, not tabs", "\u00a0": "; replace the file's no-break spaces"}
 _PACKAGED = Path(__file__).parents[1] / "configs"
 
 Settings = dict[str, Any]
@@ -37,7 +38,8 @@ def _parse(source: str, text: bytes) -> Any:
         return OmegaConf.to_container(OmegaConf.load(io.BytesIO(text), max_yaml_expanded_nodes=MAX_NODES))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ValueError(f"{source}: {line}{str(error.problem).split('. ')[0]}") from None
+        hints = "".join(hint for character, hint in _INVISIBLE.items() if character.encode() in text)
+        raise ValueError(f"{source}: {line}{str(error.problem).split('. ')[0]}{hints}") from None
     except yaml.reader.ReaderError:
         raise ValueError(f"{source} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     except (ValueError, OSError, OmegaConfBaseException) as error:

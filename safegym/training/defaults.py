@@ -64,11 +64,12 @@ def complete(recipe: Recipe, system: System) -> Recipe:
     if not recipe.maximal:
         # A filter's check covers for a blurred edge, and a small, smooth network makes the check quick.
         depth, train, revisits = 4 if size > 7 else 3, {"focus": 0.5, "caution": 1.0, "weight_decay": 0.05}, 0.1
-    elif small:
-        # With few states the edge can be had almost exactly, kinks and all, which takes depth.
-        depth, train, revisits = 5, {"focus": 0.03, "caution": 2.0, "weight_decay": 0.01}, 0.35
+    elif recipe.sharp:
+        # Kinks in V take depth, high frequencies, and many labels where it is wrong.
+        depth, train, revisits = 5, {"focus": 0.03 if small else 0.05, "caution": 2.0, "weight_decay": 0.01}, 0.35
     else:
-        depth, train, revisits = 4, {"focus": 0.15, "caution": 1.0, "weight_decay": 0.05}, 0.1
+        depth, revisits = 3 if small else 4, 0.1
+        train = {"focus": 0.03 if small else 0.15, "caution": 1.0, "weight_decay": 0.05}
     return recipe.filled(
         dt=dt,
         horizon=horizon,
@@ -87,7 +88,7 @@ def complete(recipe: Recipe, system: System) -> Recipe:
             "step": fine,
             "revisits": revisits,
             "pull": 0.0 if recipe.maximal else _PULL,
-            "false_safe_cost": 25.0 if recipe.maximal else 10.0,
+            "false_safe_cost": 15.0 if recipe.maximal else 10.0,
         },
         validation={"horizon": horizon, "step": fine},
     )

@@ -131,6 +131,8 @@ class Recipe(Section, frozen=True):
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)] = 0
     maximal: bool = False
     """Learn the largest safe set, rather than one made for filtering."""
+    sharp: bool = False
+    """For a maximal fit: favour an exact edge over a smooth policy. It harms an unstable plant, whose V jumps."""
     dt: Positive | None = None
     """The control period."""
     horizon: Positive | None = None

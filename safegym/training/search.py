@@ -123,7 +123,7 @@ class _Tree(_Searcher):
 
     def _noise(self, like: Tensor) -> Tensor:
         """Exponential noise; minus its logarithm is Gumbel noise."""
-        return like.new_empty(like.shape).exponential_(generator=self.generator)
+        return -torch.rand(like.shape, generator=self.generator, device=like.device).clamp(min=1e-30).log()
 
 
 class _Sampled(_Searcher):

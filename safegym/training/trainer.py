@@ -204,7 +204,10 @@ class VertexCBFTrainer:
             calibration.choose_level(
                 cbf, sampler, stepping, recipe.horizon, recipe.reserve, recipe.refine.false_safe_cost
             )
-        if not (values(cbf, sampler.first(100_000)) > 0).any():
+        x = sampler.first(100_000)
+        x = x[values(cbf, x) > 0][:500]
+        # Without refinement, a set that is wholly false is a baseline's result, which the validation reports.
+        if not len(x) or (self._best and not stays_safe(cbf, x, self.stepping, recipe.horizon, recipe.reserve).any()):
             raise EmptySetError(
                 f"the fit found no safe state of {self.system.name}. Check that its controls can hold the constraint "
                 "at all; if they can, narrow the domain or raise refine.rounds."

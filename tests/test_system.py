@@ -107,6 +107,8 @@ def test_overrides_and_pickling():
         assert same.g([0, 0]).tolist() == [[0], [0.5]]
         assert same.vertices.tolist() == [[0], [3]]
         assert same.c([1.05, 1.0]) == pytest.approx(0.05)
+    weighted = type("Weighted", (Sled,), {"controls": property(lambda self: (Control("force", 0, self.mass),))})
+    assert (weighted(mass=3).vertices.max(), weighted(limits={"force": (0, 5)}).vertices.max()) == (3, 5)
     assert sled(mass=4.0).g([0, 0])[1, 0] == 0.25
 
 
@@ -129,6 +131,7 @@ def test_overrides_and_pickling():
         ({"constraint": System.constraint}, "must be defined"),
         ({"states": (State("p", 0, 1), State("p", 0, 1))}, "repeats a name"),
         ({"controls": ()}, "tuple of Control"),
+        ({"g": 9.81}, "would hide System.g"),
         ({"mass": 0.0}, "division by zero"),
         ({"mass": math.nan}, "mass: input should be a finite number"),
     ],

@@ -4,4 +4,4 @@ plot: {at: {psi: 3.14, vr: 1, vp: 1}}
 
 when_maximal:
   sharp: true
-  refine: {step: 0.0125}
+  refine: {step: 0.0125, false_safe_cost: 6}

@@ -14,7 +14,7 @@ from safegym.systems.native import Floats
 
 _SLACK_WEIGHT = 1e4
 _COMMITMENT = 10
-"""A best effort is judged by holding it this many periods: each CBF's backup then assumes it has the plant to itself."""
+"""A best effort is judged over this many periods: after them, each CBF's backup has the plant to itself."""
 
 
 def rows(guard: Guard, states: Floats) -> tuple[Floats, Floats, Floats]:

@@ -104,7 +104,7 @@ def _project(limits: Floats, slopes: Floats, offset: float, control: Floats) -> 
 def _recovery_score(
     guard: Guard, walker: Walker, x: Floats, vertices: Floats, first: Floats, periods: int, to_beat: float
 ) -> tuple[float, bool]:
-    """Hold the control `first` for some periods, then follow the policy: minus the clearance lost, and if c fell below 0."""
+    """Hold `first` for some periods, then follow the policy: minus the clearance lost, and if c fell below 0."""
     backup, score, violates = guard.backup, 0.0, False
     copy(x, walker.x)
     for step in range(guard.steps):

@@ -24,6 +24,7 @@ from safegym.systems.tracing import PROBES, Equations, significant
 from safegym.systems.variables import Control, Named, State
 
 _MAX_SUBSTEPS = 10_000
+_DERIVED = {"f", "g", "c", "vertices", "name", "parameters", "region", "control_set", "equations", "time_scale"}
 
 
 def check_period(dt: Any) -> float:
@@ -80,6 +81,19 @@ class System(_Parameterised):
     """Whether the domain's bounds join the constraint."""
     saturate: bool = True
     """Whether the states declared as saturated are clipped."""
+
+    def __init_subclass__(cls) -> None:
+        for name in sorted((vars(cls).keys() | cls.__annotations__.keys()) & _DERIVED):
+            raise TypeError(
+                f"{cls.__name__}.{name} would hide System.{name}, which is derived from dynamics and constraint; "
+                "give a parameter a whole word for a name, such as gravity"
+            )
+        for name in ("states", "controls"):
+            # A plain property would hide the ranges that `domain` and `limits` override.
+            if isinstance(declared := vars(cls).get(name), property) and declared.fget:
+                setattr(cls, name, functools.cached_property(declared.fget))
+                vars(cls)[name].__set_name__(cls, name)
+        super().__init_subclass__()
 
     def dynamics(self, x: Named, u: Named) -> Sequence[Scalar]:
         """The rate of each state, affine in u."""

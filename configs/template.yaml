@@ -56,7 +56,7 @@ train:  # on the first labels and the PDE
 refine:  # policy iteration; more rounds are the first thing to try if a fit falls short
   # rounds: null
   # rollouts: null  # in each round
-  # steps: 200  # training steps in each round
+  # steps: null  # training steps in each round
   # batch: 1024
   # step: null  # a maximal fit's Euler step, s
   # pull: null  # draws the backup policy inwards: 0.12, or 0 if maximal

@@ -1,5 +1,8 @@
 """The trainer, its losses, validation and ground truth."""
 
+import contextlib
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -8,8 +11,11 @@ from robots import QUICK, Sled
 
 import safegym
 from safegym import Control, State, VertexCBFTrainer
+from safegym.cbf.policy import roll_out
 from safegym.training import config, defaults, ground_truth, losses
 from safegym.training.descent import Descent
+from safegym.training.recipe import Search
+from safegym.training.search import search
 from safegym.training.trainer import EmptySetError, FitError
 from safegym.training.validation import rate_bound, validate
 
@@ -163,10 +169,6 @@ def test_a_fit_on_cuda_gives_the_same_set():
 
 def test_inner_loops_never_read_a_value_back_from_the_device():
     """Tensors on the meta device have no values, so reading one back raises, as does a mix of devices."""
-    from safegym.cbf.policy import roll_out
-    from safegym.training.recipe import Search
-    from safegym.training.search import search
-
     cbf = safegym.load_cbf("Quadrotor").to("meta")
     x, generator = torch.empty(8, 13, device="meta"), torch.Generator()
     for method in ("beam", "stochastic_beam", "branch_and_bound", "mppi", "icem"):
@@ -179,3 +181,16 @@ def test_inner_loops_never_read_a_value_back_from_the_device():
     loss = losses.robust_loss(cbf, losses.Labelled.at(cbf, x, x[:, 0]), 0.5, 0.25)
     (loss + losses.robust_pde_loss(cbf, losses.Collocation.at(cbf, x), x[:, :4], 4.0)).backward()
     assert cbf.layers[0].weight.grad.device.type == "meta"
+
+
+@pytest.mark.parametrize("method", ["beam", "mppi", "none"])
+def test_the_papers_recipe_runs_on_full_batches_and_lowers_its_losses(method):
+    recipe = Path(__file__).parents[1] / "configs/paper/InvertedPendulum.yaml"
+    settings = {"search": {"method": method, "labels": 100, "width": 20}, "train": {"steps": 300, "pde_states": 400}}
+    trainer = VertexCBFTrainer("InvertedPendulum", recipe, progress=False, **settings)
+    with contextlib.suppress(EmptySetError):
+        trainer.fit()
+    first, last = trainer.history
+    assert last.keys() == {"step", "pde"} | ({"data"} if method != "none" else set())
+    leading = "pde" if method == "none" else "data"
+    assert last[leading] < first[leading]

@@ -56,7 +56,7 @@ def test_the_plant_gets_exactly_the_applied_action():
     np.testing.assert_array_equal(drive(make("DoubleIntegrator2D"), applied, **start)[0], states)
 
 
-@pytest.mark.parametrize("name", ["DoubleIntegrator1D", "InvertedPendulum", "CartPole"])
+@pytest.mark.parametrize("name", ["DoubleIntegrator1D", "InvertedPendulum", "DubinsCar"])
 @pytest.mark.parametrize("dt", [0.01, 0.05, 0.1])
 def test_other_periods_have_no_violation(name, dt):
     assert not drive(CBFSafetyWrapper(make(name, dt=dt)), [PUSH] * round(5 / dt), seed=1)[1]["cost"].any()

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from safegym.envs.single import Receipt, SystemEnv
 from safegym.filters.actions import ActionFilter, filter_for
+from safegym.filters.foreign import integration_margins
 from safegym.filters.safety import CBFSource
 from safegym.filters.stack import Tap, check_receipt, refuse_action_wrappers
 from safegym.filters.status import FilterStatus
@@ -52,28 +53,27 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         super().__init__(env)
         refuse_action_wrappers(env)
         plant: Any = env.unwrapped
-        self._plant, self._is_ours = plant, isinstance(plant, SystemEnv)
-        if get_state is None and not hasattr(plant, "receipt"):
+        self._plant, self._picks_starts = plant, isinstance(plant, SystemEnv)
+        is_foreign, period = not hasattr(plant, "receipt"), getattr(plant, "dt", None)
+        if is_foreign and get_state is None:
             raise ValueError(
                 "this env is not one of safegym's: pass get_state=, such as lambda env: env.unwrapped.state"
             )
-        if hasattr(plant, "receipt"):
-            system = plant.system
-        period = getattr(plant, "dt", None)
         if dt is None and period is None:
             raise ValueError("pass dt=, the seconds for which this env holds each action")
         if dt is not None and isinstance(period, float) and not math.isclose(check_period(dt), period, rel_tol=1e-6):
             raise ValueError(f"dt={dt:g} differs from the env's own period, {period:g} s")
 
-        self.safety = filter_for(cbf, system, dt or period, **options)
-        normalized = hasattr(plant, "receipt") and plant.normalize_actions
-        self._filter = ActionFilter(self.safety, env.action_space, normalized, penalty)
-        self._get_state = get_state
-        self._tap = None if hasattr(plant, "receipt") else Tap.under(self)
+        self.safety = filter_for(cbf, system if is_foreign else plant.system, period if dt is None else dt, **options)
+        if is_foreign and self.safety.verify:
+            widened = integration_margins(self.safety) | options
+            self.safety = filter_for(self.safety.cbfs, None, self.safety.dt, **widened)
+        self._filter = ActionFilter(self.safety, env.action_space, not is_foreign and plant.normalize_actions, penalty)
+        self._get_state, self._tap = get_state, Tap.under(self) if is_foreign else None
         self._cost, self._interventions = 0.0, 0
-        if self._tap is None:
+        if not is_foreign:
             plant.show_filter(self.safety.values)
-        if self._is_ours:
+        if self._picks_starts:
             plant.restrict_starts(self.safety.admits)
 
     def _receipt(self) -> Receipt:
@@ -85,7 +85,7 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._cost, self._interventions = 0.0, 0
         result = self.env.reset(seed=seed, options=options)
-        if self._is_ours:
+        if self._picks_starts:
             return result
         previous = None
         for _ in range(_RESET_ATTEMPTS):

@@ -70,6 +70,9 @@ def complete(recipe: Recipe, system: System) -> Recipe:
     else:
         depth, revisits = 3 if small else 4, 0.1
         train = {"focus": 0.03 if small else 0.15, "caution": 1.0, "weight_decay": 0.05}
+    # A policy that must hold every state in range is learned link by link, which takes many short rounds.
+    must_stabilise = system.enclosed and not small
+    rounds = 4 * size**2 if must_stabilise else 15 if small else 25 if size <= 7 else 50
     return recipe.filled(
         dt=dt,
         horizon=horizon,
@@ -83,8 +86,9 @@ def complete(recipe: Recipe, system: System) -> Recipe:
         },
         train=train,
         refine={
-            "rounds": (15 if small else 25 if size <= 7 else 50) * (2 if recipe.maximal else 1),
-            "rollouts": 2000 if small else 3000,
+            "rounds": rounds * (2 if recipe.maximal else 1),
+            "rollouts": 2000 if small else 2500 if must_stabilise else 3000,
+            "steps": 100 if must_stabilise else 200,
             "step": fine,
             "revisits": revisits,
             "pull": 0.0 if recipe.maximal else _PULL,

@@ -91,7 +91,7 @@ class Refine(Section, frozen=True):
 
     rounds: Whole | None = None
     rollouts: Count | None = None
-    steps: Count = 200
+    steps: Count | None = None
     """Training steps in each round."""
     batch: Count = 1024
     step: Positive | None = None

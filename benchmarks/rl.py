@@ -21,7 +21,7 @@ RUNS = {
     ("VerticalDrone2D", "sac"): 20_000,
 }
 MODES = {"unfiltered": {"filtered": False}, "filtered": {}, "filtered, penalty 0.5": {"penalty": 0.5}}
-WITH_PENALTY = {("InvertedPendulum", "ppo"), ("DoubleIntegrator2D", "ppo")}
+WITH_PENALTY = {("InvertedPendulum", "ppo"), ("DoubleIntegrator2D", "ppo"), ("QuadrotorRoom", "ppo")}
 
 
 def result(name, algorithm, mode):

@@ -19,7 +19,7 @@ for filtered in (False, True):
     env = safegym.CBFSafetyWrapper(env) if filtered else env
     totals, closest = collections.Counter(), float("inf")
     for seed in range(args.first_seed, args.first_seed + args.trials):
-        agent, done = MPCAgent(env, knots=4, samples=24, iterations=1, seed=seed), False
+        agent, done = MPCAgent(env, horizon=3.0, knots=4, samples=24, iterations=1, seed=seed), False
         env.reset(seed=seed)
         while not done:
             _, _, terminated, truncated, info = env.step(agent())

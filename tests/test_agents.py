@@ -33,7 +33,7 @@ def test_driving_straight_meets_the_pedestrians_and_the_filter_avoids_them():
     bare, wrapped = plaza(), safegym.CBFSafetyWrapper(plaza())
     assert sum(episode(bare, lambda: np.array([1.0, 0.0]), seed)[1]["cost"] for seed in range(10)) >= 9
     for seed in range(3):
-        _, info = episode(wrapped, MPCAgent(wrapped, knots=4, samples=24, iterations=1), seed)
+        _, info = episode(wrapped, MPCAgent(wrapped, horizon=3.0, knots=4, samples=24, iterations=1), seed)
         assert (info["is_success"], info["episode_cost"]) == (True, 0)
         assert info["episode_interventions"] > 0
 

@@ -16,7 +16,7 @@ class MPCAgent:
 
     Args:
         env: A `SystemEnv`, wrapped or not.
-        horizon: The seconds planned ahead; by default 60 control periods.
+        horizon: The seconds planned ahead; by default 40 to 60 control periods, fewer for a quick plant.
         knots: The controls in a plan, each held for an equal time.
     """
 
@@ -33,7 +33,8 @@ class MPCAgent:
         self._env = cast(Any, env.unwrapped)
         if not hasattr(self._env, "simulation"):
             raise TypeError(f"MPCAgent plans with a SystemEnv's model and reward, which {env} does not have")
-        self.horizon, controls = horizon or 60 * self._env.dt, self._env.simulation.system.control_set
+        system, dt = self._env.simulation.system, self._env.dt
+        self.horizon, controls = horizon or min(max(5 * system.time_scale, 40 * dt), 60 * dt), system.control_set
         self._optimiser = SamplingOptimiser(controls, "icem", samples, iterations, sigma=0.25)
         self._generator = torch.Generator().manual_seed(seed)
         self._idle = torch.tensor(controls.vertices.mean(0)).repeat(1, knots, 1)

@@ -30,5 +30,7 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """...once V has stayed above it for this many seconds."""
     certain: NonNegative
     """The level of V at which it may end at once."""
+    floor: NonNegative | None = None
+    """If set, no state below this level of V is admitted, and no control may lower V to below it."""
     holds: bool | None = None
     """Whether the filter held in the fit's closed-loop test; None if it was not tested."""

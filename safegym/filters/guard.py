@@ -43,6 +43,7 @@ def build_guard(cbf: CBF, tuning: Tuning, dt: float, verify: bool) -> Guard:
         trust=math.inf if longer else tuning.trust,
         dwell=math.ceil(tuning.dwell / dt - 1e-9),
         certain=tuning.certain,
+        floor=-math.inf if tuning.floor is None else tuning.floor,
         steps=math.ceil(tuning.horizon / dt - 1e-9),
         verify=bool(verify),
     )

@@ -32,6 +32,7 @@ class Guard(NamedTuple):
     trust: float
     dwell: int
     certain: float
+    floor: float
     steps: int
     verify: bool
 
@@ -59,11 +60,12 @@ def _backup_holds(guard: Guard, walker: Walker, value: float, least: float) -> b
 
 
 @inner
-def _accepts(guard: Guard, walker: Walker, x: Floats, control: Floats) -> bool:
-    """Whether one period of `control` stays clear and ends in an admitted state."""
+def _accepts(guard: Guard, walker: Walker, x: Floats, value: float, control: Floats) -> bool:
+    """Whether one period of `control` stays clear and ends in an admitted state. `value` is V at x."""
     copy(x, walker.x)
     least = call(guard.backup.hold, (walker.x, control, guard.backup.period, guard.backup.substeps))
-    return _backup_holds(guard, walker, place(guard.backup, walker, walker.x)[0], least)
+    reached = place(guard.backup, walker, walker.x)[0]
+    return reached >= min(value, guard.floor) and _backup_holds(guard, walker, reached, least)
 
 
 @inner
@@ -189,7 +191,7 @@ def _decide(guard: Guard, walker: Walker, x: Floats, wanted: Floats, control: Fl
     elif not _backup_holds(guard, walker, value, c):
         _recover(guard, walker, x, control)
         return UNSAFE, value
-    elif not _accepts(guard, walker, x, control):
+    elif not _accepts(guard, walker, x, value, control):
         _policy_control(guard, guard.backup.vertices, walker, x, control)
         status = BACKUP
     for j in range(len(control)):
@@ -218,14 +220,15 @@ def admit_rows(guard: Guard, states: Floats, admitted: NDArray[np.bool_]) -> Non
     for row in range(len(states)):
         value, _, c = place(guard.backup, walker, states[row])
         if guard.verify:
-            admitted[row] = _backup_holds(guard, walker, value, c)
+            admitted[row] = value >= guard.floor and _backup_holds(guard, walker, value, c)
         else:
             admitted[row] = value > 0 and _is_trusted(guard.trusted, states[row])
 
 
 @kernel
 def accepts(guard: Guard, x: Floats, control: Floats) -> bool:
-    return _accepts(guard, new_walker(guard.backup, len(x)), x, control)
+    walker = new_walker(guard.backup, len(x))
+    return _accepts(guard, walker, x, place(guard.backup, walker, x)[0], control)
 
 
 @kernel

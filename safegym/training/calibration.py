@@ -16,8 +16,17 @@ from safegym.training.sampler import Sampler, values
 
 FILTER_RESERVE = 0.05
 _CANDIDATES, _NEAREST = 400_000, 2500
-_LADDER = ((0.06, 0.02), (0.12, 0.04), (0.2, 0.08), (0.3, 0.15), (0.45, 0.25))
-"""The QP's margin and the check's clearance, as shares of the CBF's scale, from bold to cautious."""
+_LADDER = (
+    (0.06, 0.02, None),
+    (0.12, 0.04, None),
+    (0.2, 0.08, None),
+    (0.3, 0.15, None),
+    (0.45, 0.25, None),
+    # Where V is rough, a rollout can pass by luck, which the least model error undoes. A floor keeps clear of those.
+    (0.45, 0.25, 0.1),
+    (0.7, 0.35, 0.35),
+)
+"""The QP's margin, the check's clearance and its floor on V, as shares of the CBF's scale, from bold to cautious."""
 _NEVER = 1e30
 _LEVELS = 0.2 * 1.1 ** np.arange(26)
 _LEVEL_FACTOR = 1.4
@@ -30,7 +39,7 @@ _HARSH = Mismatch(substeps=5, weakness=0.01)
 
 def first_tuning(dt: float, horizon: float, reserve: float, scale: float) -> Tuning:
     """The settings that calibration starts from."""
-    margin, clearance = _LADDER[0]
+    margin, clearance, _ = _LADDER[0]
     return Tuning(
         dt=dt,
         horizon=horizon,
@@ -100,11 +109,11 @@ def tune_filter(cbf: CBF, sampler: Sampler, episodes: int) -> ClosedLoop:
     lost = _lost_states(cbf, sampler)
     trust, certain = _safe_level(cbf, lost, cbf.tuning.dwell), _safe_level(cbf, lost, 0.0)
     for rung in _LADDER:
-        margin, clearance = (significant(share * cbf.scale) for share in rung)
-        cbf.tuning = retuned(cbf.tuning, trust=trust, certain=certain, margin=margin, clearance=clearance)
+        margin, clearance, floor = (share and significant(share * cbf.scale) for share in rung)
+        cbf.tuning = retuned(cbf.tuning, trust=trust, certain=certain, margin=margin, clearance=clearance, floor=floor)
         trial = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=True)
         if trial.holds and trial.backup_share > _BACKUP_SHARE:
-            cbf.tuning = retuned(cbf.tuning, margin=2 * margin)
+            cbf.tuning = retuned(cbf.tuning, margin=2 * cbf.tuning.margin)
         if trial.holds or rung == _LADDER[-1]:
             result = stress(SafetyFilter(cbf), episodes, rng)
             if result.holds:

@@ -44,11 +44,15 @@ def derive_horizon(system: System) -> float:
     for horizon in shortest * 1.5 ** np.arange(7):
         steps = int(np.clip(2 * horizon / system.time_scale, 40, 120))
         settings = Search(steps=steps, step=horizon / steps, lookahead=horizon / 12)
-        unsafe = (system.c(search(system, starts, settings, trajectories=True).states) <= 0).cummax(1).values.sum(0)
-        if unsafe[-1] > 0 and unsafe[-1] - unsafe[steps // 2] <= 0.02 * unsafe[-1]:
+        violated = (system.c(search(system, starts, settings, trajectories=True).states) <= 0).cummax(1).values
+        times = (~violated[violated[:, -1]]).sum(1).numpy() * horizon / steps
+        if len(times) and np.mean(times > horizon / 2) <= 0.02:
             break
-    # A plant that can always stop at once has no doomed states.
-    return significant(1.5 * horizon if unsafe[-1] > 0 else shortest / 2)
+    # A plant that can always stop at once has no doomed states. A search that loses even the safe ones, as on a plant
+    # that must be stabilised, makes the latest violations meaningless.
+    if not len(times):
+        return significant(shortest / 2)
+    return significant(3 * np.quantile(times, 0.9) if len(times) > 0.9 * len(starts) else 1.5 * horizon)
 
 
 def complete(recipe: Recipe, system: System) -> Recipe:

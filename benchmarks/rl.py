@@ -15,13 +15,12 @@ RUNS = {
     ("InvertedPendulum", "ppo"): 100_000,
     ("DoubleIntegrator2D", "ppo"): 200_000,
     ("Quadrotor", "ppo"): 600_000,
-    ("QuadrotorRoom", "ppo"): 400_000,
     ("InvertedPendulum", "sac"): 20_000,
     ("DoubleIntegrator1D", "sac"): 20_000,
     ("VerticalDrone2D", "sac"): 20_000,
 }
 MODES = {"unfiltered": {"filtered": False}, "filtered": {}, "filtered, penalty 0.5": {"penalty": 0.5}}
-WITH_PENALTY = {("InvertedPendulum", "ppo"), ("DoubleIntegrator2D", "ppo"), ("QuadrotorRoom", "ppo")}
+WITH_PENALTY = {("InvertedPendulum", "ppo"), ("DoubleIntegrator2D", "ppo")}
 
 
 def result(name, algorithm, mode):
@@ -33,7 +32,7 @@ def result(name, algorithm, mode):
 
 
 if __name__ == "__main__":
-    figure = Figure((17, 4.8), layout="constrained")
+    figure = Figure((15, 4.8), layout="constrained")
     row = table(
         "Env", "algorithm", "steps", "trained", "violations in training", "final return", "violations of 20, run bare"
     )

@@ -98,7 +98,7 @@ def save_gallery(path: Path, cbfs: Sequence[CBF]) -> None:
     rows = math.ceil(len(cbfs) / columns)
     figure = Figure((3.2 * columns, 2.9 * rows + 0.3), layout="constrained")
     for index, cbf in enumerate(cbfs):
-        draw_slice(figure.add_subplot(rows, columns, index + 1), cbf)
+        draw_slice(figure.add_subplot(rows, columns, index + 1), cbf, side=72)
     _add_legend(figure, False, 3)
     _save(figure, path, dpi=80)
 

@@ -83,9 +83,8 @@ def held_random_episodes(name, steps=200, envs=64):
 
 def filters(names):
     row = table(
-        "System", "cbfpy, µs", "plain QP", "default", "99th percentile", "worst",
-        "cbfpy, µs a row", "plain QP", "default",
-        "times faster: one (plain, default)", "batch (plain, default)",
+        "System", "rows", "cbfpy, qpax", "cbfpy, elastiqp", "plain QP", "default", "99th percentile", "worst",
+        "times faster than the faster cbfpy: plain, default",
     )  # fmt: skip
     for name in names:
         cbf, (x, u) = safegym.load_cbf(name), held_random_episodes(name)
@@ -97,18 +96,12 @@ def filters(names):
         gap = np.abs(cbf.system.control_set.half_range**-1 * (peers[1][1](x, u) - plain(x, u).control)).max(1)
         if np.quantile(gap, 0.9) > 0.02:
             raise SystemExit(f"{name}: cbfpy's controls differ from ours, so the comparison would not be fair")
-        peer_one = min(latencies(one, calls).mean() for one, _ in peers) * 1e6
-        peer_many = min(seconds(lambda many=many, x=x, u=u: many(x, u)) for _, many in peers) / ROWS * 1e6
-        plain_one, times = latencies(plain, calls).mean() * 1e6, latencies(default, calls) * 1e6
-        plain_many, default_many = (
-            seconds(lambda ours=ours, x=x, u=u: ours(x, u)) / ROWS * 1e6 for ours in (plain, default)
-        )
-        row(
-            name, peer_one, plain_one, times.mean(), np.quantile(times, 0.99), times.max(),
-            peer_many, plain_many, default_many,
-            f"{peer_one / plain_one:.1f}, {peer_one / times.mean():.1f}",
-            f"{peer_many / plain_many:.1f}, {peer_many / default_many:.1f}",
-        )  # fmt: skip
+        times = latencies(default, calls) * 1e6
+        one = [latencies(call, calls).mean() * 1e6 for call in (peers[0][0], peers[1][0], plain)] + [times.mean()]
+        batched = (peers[0][1], peers[1][1], plain, default)
+        many = [seconds(lambda call=call, x=x, u=u: call(x, u)) / ROWS * 1e6 for call in batched]
+        for rows, figures, tail in ((1, one, (np.quantile(times, 0.99), times.max())), (ROWS, many, ("", ""))):
+            row(name, rows, *figures, *tail, ", ".join(f"{min(figures[:2]) / ours:.1f}" for ours in figures[2:]))
 
 
 def differentiable_qp(controls=4):

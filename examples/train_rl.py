@@ -49,7 +49,13 @@ def train(name, algorithm, steps, filtered=True, penalty=0.0, seed=0, episodes=2
     torch.set_num_threads(1)
     env_id = f"safegym/{name}-v0"
     wrapping = {"wrapper_class": safegym.CBFSafetyWrapper, "wrapper_kwargs": {"penalty": penalty}} if filtered else {}
-    envs = make_vec_env(env_id, n_envs=16 if algorithm == "ppo" else 4, seed=seed, env_kwargs={"max_episode_steps": episode_steps}, **wrapping)
+    envs = make_vec_env(
+        env_id,
+        n_envs=16 if algorithm == "ppo" else 4,
+        seed=seed,
+        env_kwargs={"max_episode_steps": episode_steps},
+        **wrapping,
+    )
     if algorithm == "ppo":
         options = {"n_steps": 128, "batch_size": 256, "n_epochs": 6, "learning_rate": 1e-3, "gamma": 0.98}
         model = PPO("MlpPolicy", envs, policy_kwargs={"log_std_init": -0.7}, seed=seed, **options)
@@ -77,7 +83,16 @@ if __name__ == "__main__":
     parser.add_argument("--episodes", type=int, default=20, help="of each final evaluation")
     parser.add_argument("--log", type=Path, help="a JSON file for the results and the learning curve")
     args = parser.parse_args()
-    result = train(args.env, args.algorithm, args.steps, not args.no_filter, args.penalty, args.seed, args.episodes, args.episode_steps)
+    result = train(
+        args.env,
+        args.algorithm,
+        args.steps,
+        not args.no_filter,
+        args.penalty,
+        args.seed,
+        args.episodes,
+        args.episode_steps,
+    )
     if args.log:
         args.log.write_text(json.dumps(result))
     print(json.dumps({key: value for key, value in result.items() if key != "episodes"}))

@@ -1,12 +1,93 @@
 """The QP with one row and a box, in closed form and differentiable."""
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
-def _checked(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tensor | float) -> tuple[Tensor, Tensor]:
+def _library(like: Tensor) -> Any:
+    """The work is many small operations, and on a CPU each takes NumPy a third of torch's time."""
+    return np if like.device.type == "cpu" and like.dtype in (torch.float32, torch.float64) else torch
+
+
+def _controls_first(xp: Any, part: Tensor, like: Tensor) -> Any:
+    """(nu, rows), since reductions along a short last axis are slow. A scalar stays one."""
+    if part.ndim:
+        part = (part if part.shape == like.shape else part.expand_as(like)).reshape(-1, like.shape[-1])
+    return part.detach().numpy().T.copy() if xp is np else part.detach().t().contiguous()
+
+
+def _restored(part: Any, shape: torch.Size) -> Tensor:
+    return torch.as_tensor(part.T if part.ndim == 2 else part).reshape(shape)
+
+
+class _Projection(torch.autograd.Function):
+    """v = clip(u + λa). a·v + b rises with λ, linearly between the knots at which a control meets a bound."""
+
+    @staticmethod
+    @np.errstate(all="ignore")
+    def forward(ctx: Any, wanted: Tensor, slopes: Tensor, offsets: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        xp = ctx.xp = _library(wanted)
+        u, a, low, high = (_controls_first(xp, part, wanted) for part in (wanted, slopes, lower, upper))
+        b = (offsets.detach().numpy() if xp is np else offsets).reshape(-1)
+        # Reading a value back would stall a GPU; there, a bad row comes out as NaN.
+        if wanted.device.type == "cpu":
+            if not (xp.isfinite(u + a + (high - low)).all() and xp.isfinite(b).all()):
+                raise ValueError("u, a, b and the bounds must be finite")
+            if (low > high).any():
+                raise ValueError("a lower bound is above its upper bound")
+        size = xp.amax(abs(a), 0)
+        size = xp.where(size > torch.finfo(wanted.dtype).tiny ** 0.5, size, math.inf)
+        a, needed = a / size, -b / size
+        to_low, to_high = (low - u) / a, (high - u) / a
+        knots = xp.concatenate([0 * u[:1], to_low, to_high])
+        knots = xp.where((knots > 0) & (knots < math.inf), knots, 0.0)
+        reached = (xp.minimum(xp.maximum(u + a * knots[:, None], low), high) * a).sum(1)
+
+        # The solution lies on the segment after the last knot that falls short; λ is 0 if none does.
+        short = reached < needed
+        knot, moves = xp.amax(knots * short, 0), short[0] & (a != 0)
+        past_low, past_high = to_low <= knot, to_high <= knot
+        free, pushed = (past_low ^ past_high) & moves, past_low & past_high & moves
+        direction = a * free
+        reach = (direction * direction).sum(0)
+        inverse = xp.where(reach > 0, 1 / reach, 0.0)
+        step = knot + xp.where(reach > 0, needed - xp.amax(xp.where(short, reached, -math.inf), 0), 0.0) * inverse
+        unclipped = u + a * step
+        # A control that the row pushed to a bound is held there, even if rounding stopped it just short.
+        at_high = ((unclipped > high) & ~moves) | (moves & ~free & xp.where(pushed, a > 0, a < 0))
+        at_low = ((unclipped < low) & ~moves) | (moves & ~free & ~at_high)
+        v = xp.where(at_high, high, xp.where(at_low, low, xp.minimum(xp.maximum(unclipped, low), high)))
+        ctx.parts = a, size, v + 0, direction, inverse, step, free, at_low, at_high
+        return _restored(v, wanted.shape)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        """The free controls move along a to keep a·v + b = 0, and the others stay at their bounds."""
+        a, size, v, direction, inverse, step, free, at_low, at_high = ctx.parts
+        gradient = _controls_first(ctx.xp, outer, outer)
+        along = (gradient * direction).sum(0) * inverse
+        across = gradient - a * along
+        to_u, to_a = across * ~(at_low | at_high), (across * free * step - v * along) / size
+        sides = zip((at_low, at_high), ctx.needs_input_grad[3:], strict=True)
+        to_bounds = (_restored(across * side, outer.shape) if wanted else None for side, wanted in sides)
+        return (
+            _restored(to_u, outer.shape),
+            _restored(to_a, outer.shape),
+            _restored(-along / size, outer.shape[:-1]),
+            *to_bounds,
+        )
+
+
+def solve_qp(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tensor | float) -> Tensor:
+    """Minimise ‖v − u‖² with a·v + b ≥ 0 and lower ≤ v ≤ upper; if no v does, the nearest that maximises a·v.
+
+    u and a are (N, nu) and b is (N,). The result is exact, and so are its first derivatives in every argument.
+    """
     if not all(isinstance(part, Tensor) and part.is_floating_point() for part in (u, a, b)):
         raise TypeError("u, a and b must be floating-point torch tensors")
     if u.ndim == 0 or a.shape != u.shape or b.shape != u.shape[:-1]:
@@ -14,58 +95,7 @@ def _checked(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tens
             f"u and a must be (N, nu) and b (N,), got {tuple(u.shape)}, {tuple(a.shape)}, {tuple(b.shape)}"
         )
     low, high = (torch.as_tensor(bound, dtype=u.dtype, device=u.device) for bound in (lower, upper))
-    try:
-        bounds = low.expand_as(u), high.expand_as(u)
-    except RuntimeError:
-        raise ValueError(
-            f"the bounds, {tuple(low.shape)} and {tuple(high.shape)}, do not fit u, {tuple(u.shape)}"
-        ) from None
-    # Reading a value back would stall a GPU; there, a bad row comes out as NaN.
-    if u.device.type == "cpu":
-        with torch.no_grad():
-            room = high - low
-            if not math.isfinite(sum(part.sum(dtype=torch.float64).item() for part in (u, a, b, room))):
-                raise ValueError("u, a, b and the bounds must be finite")
-            if room.numel() and room.min() < 0:
-                raise ValueError("a lower bound is above its upper bound")
-    return bounds
-
-
-def solve_qp(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tensor | float) -> Tensor:
-    """Minimise ‖v − u‖² with a·v + b ≥ 0 and lower ≤ v ≤ upper; if no v does, the nearest that maximises a·v.
-
-    u and a are (N, nu) and b is (N,). The result is exact, and so are its gradients in every argument.
-    """
-    low, high = _checked(u, a, b, lower, upper)
-    # Controls go on the first axis: torch reduces slowly along a short last one.
-    u, a, low, high = (
-        u.movedim(-1, 0).contiguous(),
-        a.movedim(-1, 0).contiguous(),
-        low.movedim(-1, 0),
-        high.movedim(-1, 0),
-    )
-    with torch.no_grad():
-        # v = clip(u + λa), and a·v + b rises with λ, linearly between the λ at which a control meets a bound.
-        size = torch.threshold(a.abs().amax(0), torch.finfo(a.dtype).tiny ** 0.5, math.inf)
-        unit = a / size
-        # NaN fails every comparison, which keeps a control with no effect, or a row that already holds, where it is.
-        moving = unit.masked_fill(unit == 0, math.nan)
-        to_low, to_high = (low - u) / moving, (high - u) / moving
-        enters, leaves = torch.minimum(to_low, to_high), torch.maximum(to_low, to_high)
-        knots = torch.cat([torch.zeros_like(u[:1]), enters, leaves]).nan_to_num_(0.0, 0.0, 0.0).clamp_(min=0)
-        reached = (torch.addcmul(u, unit, knots[:, None]).clamp_(low, high) * unit).sum(1)
-        last_short = knots.masked_fill_(reached >= -b / size, -math.inf).amax(0).nan_to_num_(neginf=math.nan)
-        spent = leaves <= last_short
-        free = (enters <= last_short) & ~spent
-        at_high = torch.where(spent, unit > 0, u > high) & ~free
-        at_low = torch.where(spent, unit < 0, u < low) & ~free
-        stuck, weights = ~free.any(0), free / size
-
-    # With the active set known, the solution is a rational function that autograd can follow.
-    base, direction = torch.where(at_high, high, torch.where(at_low, low, u)), a * weights
-    step = ((a * base).sum(0) + b) / size.masked_fill(stuck, math.inf) / ((direction * direction).sum(0) + stuck)
-    moved = torch.addcmul(base, step, direction, value=-1)
-    with torch.no_grad():
-        # Rounding must not carry a control past a hard limit, nor cut its gradient.
-        moved.clamp_(low, high)
-    return moved.movedim(0, -1)
+    for bound in (low, high):
+        if bound.ndim > u.ndim or any(n not in (1, m) for n, m in zip(bound.shape[::-1], u.shape[::-1], strict=False)):
+            raise ValueError(f"a bound of shape {tuple(bound.shape)} does not fit u, {tuple(u.shape)}")
+    return _Projection.apply(u, a.to(u.dtype), b.to(u.dtype), low, high)  # type: ignore[no-any-return, unused-ignore]

@@ -68,7 +68,7 @@ def draw_slice(axes: Axes, cbf: CBF, plot: Plot | None = None, truth: SafeSet | 
             axes.contour(*grid, field.reshape(side, side), [0], **looks)
     held = [f"{name} = {at:g}" for name, at in plot.at.items() if region.index(name) not in (across, up)]
     # A user's names and units are text, never mathtext.
-    axes.set_title(system.name + (f" at {', '.join(held)}" if held else ""), fontsize=10, parse_math=False)
+    axes.set_title(system.name + (f"\nat {', '.join(held)}" if held else ""), fontsize=10, parse_math=False)
     axes.set_xlabel(system.states[across].label, parse_math=False)
     axes.set_ylabel(system.states[up].label, parse_math=False)
     return image

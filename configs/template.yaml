@@ -68,6 +68,7 @@ validation:
   # step: null  # s
   # samples: 10000
   # episodes: 100  # for each hostile agent
+  # floor: true  # the filter may, as a last resort, give up the states where V is low
 
 plot:
   axes: [px, py]

@@ -103,18 +103,19 @@ def _safe_level(cbf: CBF, lost: Floats, dwell: float) -> float:
     return _NEVER
 
 
-def tune_filter(cbf: CBF, sampler: Sampler, episodes: int) -> ClosedLoop:
-    """Store the boldest margins that hold on a harsh plant, and return a test of them on fresh episodes."""
+def tune_filter(cbf: CBF, sampler: Sampler, episodes: int, with_floor: bool) -> ClosedLoop:
+    """Store the boldest margins that hold on a harsh plant, or else the last, and return a fresh test of them."""
     rng: np.random.Generator = sampler.rng
     lost = _lost_states(cbf, sampler)
     trust, certain = _safe_level(cbf, lost, cbf.tuning.dwell), _safe_level(cbf, lost, 0.0)
-    for rung in _LADDER:
+    ladder = [rung for rung in _LADDER if with_floor or rung[-1] is None]
+    for rung in ladder:
         margin, clearance, floor = (share and significant(share * cbf.scale) for share in rung)
         cbf.tuning = retuned(cbf.tuning, trust=trust, certain=certain, margin=margin, clearance=clearance, floor=floor)
         trial = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=True)
         if trial.holds and trial.backup_share > _BACKUP_SHARE:
             cbf.tuning = retuned(cbf.tuning, margin=2 * cbf.tuning.margin)
-        if trial.holds or rung == _LADDER[-1]:
+        if trial.holds or rung == ladder[-1]:
             result = stress(SafetyFilter(cbf), episodes, rng)
             if result.holds:
                 break

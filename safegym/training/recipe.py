@@ -113,6 +113,8 @@ class Validation(Section, frozen=True):
     """Rollouts from the predicted set; a quarter as many start outside it."""
     episodes: Count = 100
     """Closed-loop episodes for each hostile agent."""
+    floor: bool = True
+    """Whether the filter may, as a last resort, give up the states where V is low."""
 
 
 class Plot(Section, frozen=True):

@@ -214,7 +214,9 @@ class VertexCBFTrainer:
             )
         # A maximal CBF keeps the first tuning, under which every check is a full rollout.
         if not recipe.maximal:
-            self.closed_loop = calibration.tune_filter(cbf, sampler, recipe.validation.episodes)
+            self.closed_loop = calibration.tune_filter(
+                cbf, sampler, recipe.validation.episodes, recipe.validation.floor
+            )
             if not self.closed_loop.holds:
                 warnings.warn(f"the filter did not hold in closed loop: {self.closed_loop.violations}", stacklevel=3)
         cbf.zero_grad()

@@ -33,9 +33,10 @@ for _ in range(iterations):
     x = (2 * torch.rand(256, 4) - 1) * torch.tensor([3.5, 3.5, 1.0, 1.0])
     x, loss = x[layer.cbfs[0](x) > 0], 0.0
     for _ in range(20):
-        u = layer(x, policy(x))
+        # Where the controls barely move V, the QP's gradient in x is huge and would drown the rest.
+        u = layer(x.detach(), policy(x))
         x = x + 0.15 * (system.f(x) + (system.g(x) @ u[..., None])[..., 0])
-        loss = loss + (x[:, :2] + 0.5 * x[:, 2:] - goal).norm(dim=1).mean()
+        loss = loss + (x[:, :2] + 0.5 * x[:, 2:] - goal).norm(dim=1).mean() + 3 * (x[:, 2:].abs() - 1.3).relu().mean()
     optimiser.zero_grad()
     loss.backward()
     torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from safegym.envs.registration import register_envs
 
 if TYPE_CHECKING:
-    from safegym.cbf.network import CBF
-    from safegym.cbf.storage import load_cbf
+    from safegym.cbf.network import CBF, load_cbf
     from safegym.envs.single import SystemEnv
     from safegym.envs.task import Task
     from safegym.envs.vector import SystemVectorEnv
@@ -59,7 +58,7 @@ _HOMES = {
     "Task": "envs.task",
     "VectorCBFSafetyWrapper": "filters.vector_wrapper",
     "VertexCBFTrainer": "training.trainer",
-    "load_cbf": "cbf.storage",
+    "load_cbf": "cbf.network",
     "make_system": "systems.registry",
 }
 

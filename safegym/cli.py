@@ -39,7 +39,7 @@ def _fit(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace, source: str | None) -> "CBF":
-    from safegym.cbf.storage import load_cbf
+    from safegym.cbf.network import load_cbf
     from safegym.training import config, sources
 
     if not (source or args.env):

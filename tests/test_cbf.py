@@ -9,7 +9,7 @@ import torch
 from robots import Sled
 
 import safegym
-from safegym.cbf import compiled, policy, storage
+from safegym.cbf import compiled, rollouts, storage
 from safegym.systems import registry
 from safegym.systems.integrator import Stepping
 
@@ -38,13 +38,22 @@ def test_compiled_and_torch_rollouts_agree(stepping, diff_drive_cbf, rng):
     for cbf in (safegym.load_cbf("LandingRocket"), diff_drive_cbf):
         x = torch.tensor(cbf.system.region.sample(200, rng))
         ours, theirs = (
-            roll(cbf, x, stepping, 12, 0.05, -0.5, (0, 5)) for roll in (policy.roll_out, policy.roll_out_in_torch)
+            roll(cbf, x, stepping, 12, 0.05, -0.5, (0, 5)) for roll in (rollouts.roll_out, rollouts.roll_out_in_torch)
         )
         going = ours.clearances[:, -1] > -0.5
         assert 0 < going.sum() < len(x) or cbf is diff_drive_cbf
         # A slope within rounding of zero may pick another vertex.
         assert ((ours.clearances - theirs.clearances).abs().amax(1) < 1e-3).float().mean() > 0.95
         assert ((ours.states - theirs.states)[going].abs().amax((1, 2)) < 1e-3).float().mean() > 0.95
+
+
+def test_a_state_that_is_not_finite_leaves_the_other_rows_alone(rng):
+    cbf = safegym.load_cbf("CartPole")
+    barrier, x = compiled.compile_cbf(cbf), cbf.system.region.sample(40, rng)
+    clean = compiled.lie(barrier, x, 1)
+    x[0] = np.nan
+    for spoiled, expected in zip(compiled.lie(barrier, x, 1), clean, strict=True):
+        np.testing.assert_array_equal(spoiled[1:], expected[1:])
 
 
 def test_v_ignores_states_that_cannot_matter(rng):

@@ -13,8 +13,7 @@ from robots import QUICK, DiffDrive
 import safegym
 from safegym import FilterStatus, SafetyFilter
 from safegym.agents.hostile import Adversary, random_controls
-from safegym.filters import general, kernels, solve_qp
-from safegym.filters.safety import retuned
+from safegym.filters import decision, general, solve_qp
 from safegym.systems import registry
 from safegym.systems.constraints import Circle
 from safegym.training.closed_loop import Mismatch, run_episodes, stress
@@ -65,7 +64,7 @@ def test_statuses_keep_their_word_and_a_batch_equals_single_calls(name, rng):
     np.testing.assert_array_equal(statuses == FilterStatus.UNSAFE, ~admitted)
     np.testing.assert_array_equal((statuses == FilterStatus.PASSED)[admitted], (controls == u).all(1)[admitted])
     assert ((limits.low <= controls) & (controls <= limits.high)).all()
-    np.testing.assert_allclose(values, safety.cbf(torch.tensor(x)).detach(), atol=1e-4)
+    np.testing.assert_allclose(values, safegym.CBF.thawed(safety.cbf)(torch.tensor(x)).detach(), atol=1e-4)
     for row in range(0, 1500, 15):
         np.testing.assert_equal(tuple(safety(x[row], u[row])), (controls[row], statuses[row], values[row]))
 
@@ -75,7 +74,7 @@ def test_the_compiled_projection_is_solve_qp(seed, count, size):
     rng = np.random.default_rng(seed)
     u, a, b = rng.uniform(-1, 1, count), size * rng.normal(size=count) * (rng.random(count) > 0.2), size * rng.normal()
     control = u.copy()
-    feasible = kernels._project.py_func(np.outer([-1.0, 1.0], np.ones(count)), a, b, control)
+    feasible = decision._project.py_func(np.outer([-1.0, 1.0], np.ones(count)), a, b, control)
     np.testing.assert_allclose(
         control, solve_qp(*(torch.tensor(part) for part in (u, a, np.array(b))), -1, 1), atol=1e-9
     )
@@ -123,7 +122,7 @@ def test_a_period_that_cannot_be_served_is_refused(dt, message):
 
 def test_a_cbf_that_failed_its_test_is_refused_unless_forced():
     cbf = safegym.load_cbf("DubinsCar")
-    cbf.tuning = retuned(cbf.tuning, holds=False)
+    cbf.tuning = cbf.tuning.but(holds=False)
     with pytest.raises(ValueError, match="did not hold"):
         SafetyFilter(cbf)
     assert SafetyFilter(cbf, force=True).admits([3.0, 0.0, 0.0])

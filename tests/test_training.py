@@ -11,7 +11,7 @@ from robots import QUICK, Sled
 
 import safegym
 from safegym import Control, State, VertexCBFTrainer
-from safegym.cbf.policy import roll_out
+from safegym.cbf.rollouts import roll_out
 from safegym.training import config, defaults, ground_truth, losses
 from safegym.training.descent import Descent
 from safegym.training.recipe import Search

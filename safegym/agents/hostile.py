@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from safegym.cbf import compiled
-from safegym.cbf.network import CBF
+from safegym.cbf.frozen import AnyCBF
 from safegym.systems.native import Floats
 from safegym.systems.system import System
 
@@ -40,7 +40,7 @@ class RandomAgent:
 class Adversary:
     """Picks the vertex that lowers V fastest, every `steps` periods. Holding it gets over the ripples in V."""
 
-    def __init__(self, cbf: CBF, steps: int = 1) -> None:
+    def __init__(self, cbf: AnyCBF, steps: int = 1) -> None:
         self._barrier, self._vertices = compiled.compile_cbf(cbf), cbf.system.vertices
         self._due, self._held = itertools.cycle([True] + [False] * (steps - 1)), self._vertices[:0]
 
@@ -51,7 +51,7 @@ class Adversary:
         return self._held.copy()
 
 
-def hostile_agents(cbf: CBF, rng: np.random.Generator, patience: float) -> dict[str, Agent]:
+def hostile_agents(cbf: AnyCBF, rng: np.random.Generator, patience: float) -> dict[str, Agent]:
     """The agents that test a filter, the most dangerous first. Held controls last about `patience` periods."""
     return {
         "adversary": Adversary(cbf),

@@ -1,21 +1,24 @@
-"""A CBF's value and Lie derivatives as machine code, one state at a time. A test ties this to the torch module."""
+"""A CBF's value and Lie derivatives as machine code. A test ties this to the torch module."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from numpy.typing import NDArray
 
+from safegym.cbf.frozen import AnyCBF, Singles
 from safegym.cbf.lanes import WIDTH, load, rint, splat, store, total
 from safegym.systems import native
-from safegym.systems.native import Floats, call, inner, kernel
+from safegym.systems.native import Floats, allocating, call, inner, kernel
 from safegym.systems.scalar import logaddexp
+from safegym.systems.threads import over_rows
 
-if TYPE_CHECKING:
-    from safegym.cbf.network import CBF
-
-Singles = NDArray[np.float32]
+Rows = NDArray[np.int64]
+_GROUP = 8
+"""States that pass through the network together, so that each block of weights is fetched once for all of them."""
+_LINE = 16
+"""The float32 values in a cache line. A vector load across two lines costs double."""
 _UNROLL = 4
 """Inputs taken at once, into separate sums, so that each multiply-add need not wait for the last."""
 
@@ -29,8 +32,21 @@ class Barrier(NamedTuple):
     """Every weight, in the order in which `evaluate` reads them."""
     widths: NDArray[np.int64]
     """The padded sizes of the input and of each hidden layer."""
+    room: int
+    """The work memory of one state."""
     scale: float
     beta: float
+
+
+class Readings(NamedTuple):
+    """V, L_fV, L_gV and c, with a row for each state. With no columns in `gains`, the derivatives are skipped."""
+
+    value: Floats
+    drift: Floats
+    gains: Floats
+    c: Floats
+    work: Singles
+    """For each state of a group: the features, then each layer's sines followed by its cosines."""
 
 
 def _padded(array: Any, *multiples: int) -> Any:
@@ -42,9 +58,9 @@ def _blocks(matrix: Any) -> Any:
     return matrix.reshape(-1, WIDTH, matrix.shape[1]).transpose(0, 2, 1).ravel()
 
 
-def compile_cbf(cbf: "CBF") -> Barrier:
-    layers = [[part.detach().cpu().double().numpy() for part in (layer.weight, layer.bias)] for layer in cbf.layers]
-    *hidden, (last_weight, last_bias) = layers
+def compile_cbf(source: AnyCBF) -> Barrier:
+    cbf = source.frozen()
+    *hidden, (last_weight, last_bias) = [[part.astype(float) for part in layer] for layer in cbf.layers]
     forward: list[Any] = []
     backward: list[Any] = []
     widths = [len(_padded(hidden[0][0][0], _UNROLL))]
@@ -55,23 +71,24 @@ def compile_cbf(cbf: "CBF") -> Barrier:
         backward.insert(0, _blocks(turns.T * math.tau))
         widths.append(len(turns))
     packed = np.concatenate([*forward, _padded(last_weight[0], WIDTH), _padded(last_bias, WIDTH), *backward])
-    weights = aligned(len(packed))
+    weights = _aligned.py_func(len(packed))
     weights[:] = packed
-    addresses = (native.address(cbf.system.equations, name) for name in ("encode", "differentiate"))
-    return Barrier(next(addresses), next(addresses), weights, np.array(widths), float(cbf.scale), float(cbf.beta))
+    encode, differentiate = (native.address(cbf.system.equations, name) for name in ("encode", "differentiate"))
+    room = -(-widths[0] // WIDTH) * WIDTH + 2 * sum(widths[1:])
+    return Barrier(encode, differentiate, weights, np.array(widths), room, float(cbf.scale), float(cbf.beta))
 
 
-@kernel
-def aligned(count: int) -> Singles:
-    """Zeros that start on a cache line: a vector load across two lines costs double."""
-    memory = np.zeros(count + 16, np.float32)
-    start = -(memory.ctypes.data // 4) % 16
-    return memory[np.int64(start) : np.int64(start) + count]
+@allocating
+def _aligned(count: int) -> Singles:
+    memory = np.empty(count + _LINE, np.float32)
+    start = -np.int64(memory.ctypes.data) // 4 % _LINE
+    return memory[start : start + count]
 
 
-@kernel
-def workspace(barrier: Barrier) -> Singles:
-    return aligned(2 * (barrier.widths.sum() + WIDTH))
+@allocating
+def new_readings(barrier: Barrier, count: int, controls: int) -> Readings:
+    work = _aligned(min(count, _GROUP) * barrier.room)
+    return Readings(np.empty(count), np.empty(count), np.empty((count, controls)), np.empty(count), work)
 
 
 def _in_squared_turns(function: Any) -> tuple[float, ...]:
@@ -105,61 +122,80 @@ def _product(weights: Singles, at: int, work: Singles, source: int, count: int) 
 
 
 @inner
-def evaluate(barrier: Barrier, work: Singles, x: Floats, gains: Floats) -> tuple[float, float, float]:
-    """Return V, L_fV and c at x, and write L_gV to `gains`. With no room in `gains`, skip the derivatives.
-
-    `work` holds the features, then each layer's sines followed by its cosines.
-    """
-    weights, widths = barrier.weights, barrier.widths
-    c = call(barrier.encode, (x, work))
-    inputs = -(-widths[0] // WIDTH) * WIDTH
+def _forward(weights: Singles, widths: Rows, work: Singles, room: int, members: int, inputs: int) -> tuple[int, int]:
+    """Fill in the sines and cosines. Return where the output layer's weights start, and the last sines."""
     at, source, target = 0, 0, inputs
     for layer in range(1, len(widths)):
         count, width = widths[layer - 1], widths[layer]
         bias, at = at, at + width
         for block in range(0, width, WIDTH):
-            turns = load(weights, bias + block) + _product(weights, at, work, source, count)
-            turns = turns - rint(turns)
-            store(work, target + block, turns * _polynomial(_SINE, turns * turns))
-            store(work, target + width + block, _polynomial(_COSINE, turns * turns))
+            for member in range(members):
+                own = member * room
+                turns = load(weights, bias + block) + _product(weights, at, work, own + source, count)
+                turns = turns - rint(turns)
+                store(work, own + target + block, turns * _polynomial(_SINE, turns * turns))
+                store(work, own + target + width + block, _polynomial(_COSINE, turns * turns))
             at += count * WIDTH
         source, target = target, target + 2 * width
+    return at, source
 
-    # From here on, each layer's cosines give way to ∂z/∂phase.
-    width, output = widths[-1], splat(0.0)
-    for block in range(0, width, WIDTH):
-        weight = load(weights, at + block)
-        output = output + weight * load(work, source + block)
-        store(work, source + width + block, weight * load(work, source + width + block))
-    logit = barrier.beta * (total(output) + weights[at + width])
-    soft = logaddexp(logit, 0.0)
-    value = c - barrier.scale * soft / barrier.beta
-    if len(gains) == 0:
-        return value, 0.0, c
 
-    at += width + WIDTH
+@inner
+def _backward(weights: Singles, widths: Rows, work: Singles, room: int, members: int, at: int, source: int) -> None:
+    """Given ∂z/∂phase in place of the last cosines, replace the others too, and the features with ∂z/∂features."""
     for layer in range(len(widths) - 1, 0, -1):
-        count, width = widths[layer], widths[layer - 1] if layer > 1 else inputs
+        count, width = widths[layer], widths[layer - 1] if layer > 1 else source
         target = source - width
-        for block in range(0, width, WIDTH):
-            slope = _product(weights, at, work, source + widths[layer], count)
-            store(work, target + block, slope * load(work, target + block) if layer > 1 else slope)
+        for block in range(target, source, WIDTH):
+            for member in range(members):
+                own = member * room
+                slope = _product(weights, at, work, own + source + count, count)
+                store(work, own + block, slope * load(work, own + block) if layer > 1 else slope)
             at += count * WIDTH
         source = target - width
-    return value, call(barrier.differentiate, (x, work, barrier.scale * math.exp(logit - soft), gains)), c
+
+
+@inner
+def evaluate(barrier: Barrier, states: Floats, rows: Rows, out: Readings) -> None:
+    """Take the readings at the states in `rows`. A state's readings do not depend on the others in its group."""
+    weights, widths, work, room = barrier.weights, barrier.widths, out.work, barrier.room
+    inputs, width = -(-widths[0] // WIDTH) * WIDTH, widths[-1]
+    for first in range(0, len(rows), _GROUP):
+        members = min(_GROUP, len(rows) - first)
+        for member in range(members):
+            row = rows[first + member]
+            # Zero weights would not cancel a NaN that an earlier state left in the padding.
+            store(work, member * room + inputs - WIDTH, splat(0.0))
+            out.c[row] = call(barrier.encode, (states[row], work[member * room :]))
+        at, last = _forward(weights, widths, work, room, members, inputs)
+        for member in range(members):
+            row, sines, output = rows[first + member], member * room + last, splat(0.0)
+            for block in range(0, width, WIDTH):
+                weight = load(weights, at + block)
+                output = output + weight * load(work, sines + block)
+                store(work, sines + width + block, weight * load(work, sines + width + block))
+            logit = barrier.beta * (total(output) + weights[at + width])
+            soft = logaddexp(logit, 0.0)
+            out.value[row] = out.c[row] - barrier.scale * soft / barrier.beta
+            # ∂r/∂z waits here for the derivatives.
+            out.drift[row] = barrier.scale * math.exp(logit - soft)
+        if out.gains.shape[1]:
+            _backward(weights, widths, work, room, members, at + width + WIDTH, last)
+            for member in range(members):
+                row, slopes = rows[first + member], work[member * room :]
+                out.drift[row] = call(barrier.differentiate, (states[row], slopes, out.drift[row], out.gains[row]))
 
 
 @kernel
 def _evaluate_rows(barrier: Barrier, states: Floats, values: Floats, drifts: Floats, gains: Floats) -> None:
-    work = workspace(barrier)
-    for row in range(len(states)):
-        values[row], drifts[row], _ = evaluate(barrier, work, states[row], gains[row])
+    work = _aligned(_GROUP * barrier.room)
+    evaluate(barrier, states, np.arange(len(states)), Readings(values, drifts, gains, np.empty(len(states)), work))
 
 
 def lie(barrier: Barrier, states: Floats, controls: int) -> tuple[Floats, Floats, Floats]:
     """V (N,), L_fV (N,) and L_gV (N, controls) at C-ordered float64 states."""
     values, drifts, gains = np.empty(len(states)), np.empty(len(states)), np.empty((len(states), controls))
-    native.over_rows(
+    over_rows(
         lambda rows: _evaluate_rows(barrier, states[rows], values[rows], drifts[rows], gains[rows]), len(states), 1024
     )
     return values, drifts, gains

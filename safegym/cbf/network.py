@@ -3,11 +3,13 @@
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from safegym.cbf import storage
+from safegym.cbf.frozen import FrozenCBF, Layer
 from safegym.cbf.tuning import Tuning
 from safegym.systems import executors
 from safegym.systems.system import System
@@ -35,6 +37,19 @@ class CBF(nn.Module):
         # Callers load or draw the weights themselves; the user's random stream must not move.
         with torch.random.fork_rng(devices=[]):
             self.layers: Any = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
+
+    @classmethod
+    def thawed(cls, frozen: FrozenCBF) -> Self:
+        cbf = cls(frozen.system, frozen.hidden, frozen.scale, frozen.tuning, frozen.beta, frozen.recipe)
+        cbf.load_state_dict({name: torch.from_numpy(array) for name, array in frozen.arrays().items()})
+        return cbf
+
+    def frozen(self) -> FrozenCBF:
+        layers = tuple(
+            Layer(*(part.detach().to("cpu", torch.float32, copy=True).numpy() for part in (layer.weight, layer.bias)))
+            for layer in self.layers
+        )
+        return FrozenCBF(self.system, layers, self.scale, self.beta, self.tuning, self.recipe)
 
     def initialise(self, generator: torch.Generator, frequency: float) -> None:
         """Draw weights that keep each layer's phases at unit spread; `frequency` scales the first layer's."""
@@ -81,9 +96,16 @@ class CBF(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file that `load_cbf` reads."""
-        from safegym.cbf.storage import save_cbf
-
-        save_cbf(self, path)
+        storage.write(self.frozen(), path)
 
     def extra_repr(self) -> str:
         return f"system={self.system.name}"
+
+
+def load_cbf(source: str | os.PathLike[str], maximal: bool = False, system: System | None = None) -> CBF:
+    """A shipped CBF by its system's name, or one from a file or a run's folder.
+
+    `maximal` picks the largest shipped set rather than the one made for filtering. A built-in system is rebuilt from
+    the file; pass your own as `system`. A `system` that differs from the one trained for is refused.
+    """
+    return CBF.thawed(storage.read(source, maximal, system))

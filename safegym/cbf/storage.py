@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +10,9 @@ import numpy as np
 import pydantic
 import safetensors
 import safetensors.numpy
-import torch
 
 from safegym.cbf import identity
-from safegym.cbf.network import CBF
+from safegym.cbf.frozen import AnyCBF, FrozenCBF, Layer
 from safegym.cbf.tuning import Tuning
 from safegym.errors import one_line, unknown
 from safegym.files import write_whole
@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 MAX_BYTES = 256 * 2**20
 SHIPPED = Path(__file__).parent / "weights"
 _PLANT = "plant."
+CBFSource = AnyCBF | str | os.PathLike[str]
 
 
 class _Plant(pydantic.BaseModel):
@@ -47,17 +48,16 @@ def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
     return hashlib.sha256(header.encode() + b"".join(arrays[key].tobytes() for key in sorted(arrays))).hexdigest()
 
 
-def save_cbf(cbf: CBF, path: str | os.PathLike[str]) -> None:
+def write(cbf: FrozenCBF, path: str | os.PathLike[str]) -> None:
     header = _Header(
         plant=_Plant(**identity.describe(cbf.system)),
-        hidden=list(cbf.hidden),
+        hidden=cbf.hidden,
         scale=cbf.scale,
         beta=cbf.beta,
         tuning=cbf.tuning,
         recipe=cbf.recipe,
     ).model_dump_json()
-    arrays = {key: tensor.detach().cpu().float().contiguous().numpy() for key, tensor in cbf.state_dict().items()}
-    arrays |= {_PLANT + key: array for key, array in identity.fingerprint(cbf.system).items()}
+    arrays = cbf.arrays() | {_PLANT + key: array for key, array in identity.fingerprint(cbf.system).items()}
     metadata = {"format": "safegym-cbf", "version": str(FORMAT_VERSION), "header": header}
     metadata["sha256"] = _checksum(header, arrays)
     write_whole(Path(path).expanduser(), safetensors.numpy.save(arrays, metadata))
@@ -80,7 +80,7 @@ def _locate(source: str | os.PathLike[str], maximal: bool) -> Path:
     return path
 
 
-def _read(path: Path) -> tuple[_Header, dict[str, np.ndarray]]:
+def _parse(path: Path) -> tuple[_Header, dict[str, np.ndarray]]:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than a CBF file may be ({MAX_BYTES // 2**20} MiB)")
     try:
@@ -104,16 +104,12 @@ def _read(path: Path) -> tuple[_Header, dict[str, np.ndarray]]:
         raise ValueError(f"{path} has a bad header: {one_line(error)}") from None
 
 
-def load_cbf(source: str | os.PathLike[str], maximal: bool = False, system: System | None = None) -> CBF:
-    """A shipped CBF by its system's name, or one from a file or a run's folder.
-
-    `maximal` picks the largest shipped set rather than the one made for filtering. A built-in system is rebuilt from
-    the file; pass your own as `system`. A `system` that differs from the one trained for is refused.
-    """
+def read(source: str | os.PathLike[str], maximal: bool = False, system: System | None = None) -> FrozenCBF:
+    """`load_cbf` without torch."""
     if system is not None and not isinstance(system, System):
         raise TypeError(f"system must be a System instance, such as MyRobot(); got {system!r}")
     path = _locate(source, maximal)
-    header, arrays = _read(path)
+    header, arrays = _parse(path)
     if system is None:
         if not header.plant.built_in:
             name = header.plant.name
@@ -135,21 +131,31 @@ def load_cbf(source: str | os.PathLike[str], maximal: bool = False, system: Syst
         raise ValueError(f"{path} holds weights that do not fit the network that its header describes")
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise ValueError(f"{path} holds weights that are not finite")
-    cbf = CBF(system, header.hidden, header.scale, header.tuning, header.beta, header.recipe)
-    cbf.load_state_dict({key: torch.from_numpy(array) for key, array in arrays.items()})
-    return cbf
+    layers = tuple(Layer(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(len(widths) - 1))
+    return FrozenCBF(system, layers, header.scale, header.beta, header.tuning, header.recipe)
 
 
-def as_cbf(source: CBF | str | os.PathLike[str], system: System | None = None, any_constraint: bool = False) -> CBF:
+def _resolve(source: CBFSource, system: System | None, any_constraint: bool) -> AnyCBF:
     """A CBF given as itself, a name or a path, checked against `system` if there is one.
 
     With `any_constraint`, it may be for another constraint on the same plant.
     """
     if isinstance(source, str | os.PathLike):
         rebuilt = any_constraint and system is not None and registry.is_built_in(system)
-        source = load_cbf(source, system=None if rebuilt else system)
-    if not isinstance(source, CBF):
+        source = read(source, system=None if rebuilt else system)
+    if not isinstance(source, AnyCBF):
         raise TypeError(f"cbf must be a CBF, a built-in system's name or a file's path; got {type(source).__name__}")
     if system is not None:
         (identity.require_same_dynamics if any_constraint else identity.require_same)(source.system, system)
     return source
+
+
+def load_all(cbf: CBFSource | Sequence[CBFSource], system: System | None) -> list[AnyCBF]:
+    """One CBF, or several for one plant."""
+    sources: Any = cbf if isinstance(cbf, list | tuple) else [cbf]
+    if not sources:
+        raise ValueError("cbf is an empty list; give at least one CBF")
+    cbfs = [_resolve(source, system, any_constraint=len(sources) > 1) for source in sources]
+    for other in cbfs[1:]:
+        identity.require_same_dynamics(other.system, cbfs[0].system)
+    return cbfs

@@ -1,9 +1,10 @@
 """The filter settings that a fit chooses in closed loop and stores with the CBF."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 import pydantic
 
+from safegym.errors import one_line
 from safegym.systems.constraints import NonNegative, Positive
 
 Share = Annotated[NonNegative, pydantic.Field(lt=1)]
@@ -34,3 +35,11 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """If set, no state below this level of V is admitted, and no control may lower V to below it."""
     holds: bool | None = None
     """Whether the filter held in the fit's closed-loop test; None if it was not tested."""
+
+    def but(self, **changes: float | None) -> Self:
+        """A copy with those of the changes that are not None."""
+        given = {name: new for name, new in changes.items() if new is not None}
+        try:
+            return self.model_validate(self.model_dump() | given)
+        except pydantic.ValidationError as error:
+            raise ValueError(one_line(error)) from None

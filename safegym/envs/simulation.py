@@ -9,101 +9,17 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from safegym.envs import kernels
 from safegym.envs.catalog import TASKS
 from safegym.envs.task import Task
 from safegym.systems import native, registry
-from safegym.systems.native import Floats, call, inner, kernel
+from safegym.systems.native import Floats
 from safegym.systems.system import System
+from safegym.systems.threads import over_rows
 
-LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC = range(6)
-"""The rows of the state table."""
-OFFSET, GAIN = 2, 3
-"""After LOW and HIGH, the rows of the control table: a control is offset + gain·action."""
-REWARD, CONSTRAINT, COST, OUTSIDE = range(4)
-"""The rows of a step's outcome."""
 _ATTEMPTS, _ATTEMPTS_IN_START_RANGES = 20_000, 200
 
 Admits = Callable[[Floats], Any]
-
-
-@inner
-def _reward(table: Floats, goal: Floats, x: Floats) -> float:
-    squared = 0.0
-    for i in range(len(x)):
-        gap = x[i] - goal[i]
-        if table[PERIODIC, i]:
-            gap = (gap + math.pi) % math.tau - math.pi
-        squared += table[WEIGHT, i] * gap * gap
-    return 1 / (1 + squared)
-
-
-@inner
-def _is_outside(table: Floats, x: Floats) -> bool:
-    outside = False
-    for i in range(len(x)):
-        outside |= not table[EXIT_LOW, i] <= x[i] <= table[EXIT_HIGH, i]
-    return outside
-
-
-@kernel
-def _step_rows(
-    hold: int,
-    period: float,
-    substeps: int,
-    table: Floats,
-    limits: Floats,
-    goals: Floats,
-    steps_per_goal: int,
-    elapsed: NDArray[np.int64],
-    states: Floats,
-    actions: Floats,
-    outcome: Floats,
-) -> bool:
-    """Step the rows whose `elapsed` is not negative. If an action of theirs is not finite, change nothing."""
-    for row in range(len(states)):
-        for j in range(actions.shape[1]):
-            if elapsed[row] >= 0 and not np.isfinite(actions[row, j]):
-                return False
-    control = np.empty(actions.shape[1])
-    for row in range(len(states)):
-        if elapsed[row] < 0:
-            continue
-        x = states[row]
-        for j in range(len(control)):
-            control[j] = min(
-                max(limits[OFFSET, j] + limits[GAIN, j] * actions[row, j], limits[LOW, j]), limits[HIGH, j]
-            )
-        least = call(hold, (x, control, period, substeps))
-        outside = _is_outside(table, x)
-        goal = goals[elapsed[row] // steps_per_goal % len(goals) if len(goals) > 1 else 0]
-        outcome[REWARD, row] = _reward(table, goal, x) if least >= 0 else 0.0
-        outcome[CONSTRAINT, row], outcome[COST, row], outcome[OUTSIDE, row] = least, not least >= 0, outside
-        elapsed[row] += 1
-    return True
-
-
-@kernel
-def _plan_rewards(
-    hold: int, period: float, repeats: int, table: Floats, goal: Floats, start: Floats, plans: Floats
-) -> Floats:
-    totals, x = np.zeros(len(plans)), start.copy()
-    for row in range(len(plans)):
-        x[:] = start
-        for step in range(plans.shape[1] * repeats):
-            call(hold, (x, plans[row, step // repeats], period, 1))
-            if _is_outside(table, x):
-                break
-            totals[row] += _reward(table, goal, x)
-    return totals
-
-
-@kernel
-def _observe(table: Floats, states: Floats) -> NDArray[np.float32]:
-    observations = np.empty(states.shape, np.float32)
-    for row in range(len(states)):
-        for i in range(states.shape[1]):
-            observations[row, i] = min(max(states[row, i], table[LOW, i]), table[HIGH, i])
-    return observations
 
 
 class Simulation:
@@ -146,7 +62,7 @@ class Simulation:
             self._start_low[region.index(name)], self._start_high[region.index(name)] = low, high
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_hold"}
+        return {name: value for name, value in vars(self).items() if name not in ("_hold", "_step_rows")}
 
     @functools.cached_property
     def _hold(self) -> int:
@@ -176,36 +92,48 @@ class Simulation:
 
     def observe(self, states: Floats, elapsed: NDArray[np.int64]) -> NDArray[np.float32]:
         """The states, clipped to the domain, which only an episode's last state can leave; then any waypoint."""
-        observations = _observe(self._states, states)
+        observations = kernels.observe(self._states, states)
         if len(self.goals) == 1:
             return observations
         return np.hstack([observations, self.goal(elapsed)[:, self.goal_states]], dtype=np.float32)
 
+    def _allowed(self, actions: Floats) -> Floats:
+        """Actions moved into a polytope of controls. The kernel clips them to a box."""
+        controls = self.system.control_set
+        return actions if controls.is_box else self.to_action(controls.nearest(self.to_control(np.nan_to_num(actions))))
+
+    @functools.cached_property
+    def _step_rows(self) -> Callable[..., None]:
+        tables = self._states, self._controls, self.goals, self.steps_per_goal
+        return functools.partial(kernels.step_rows, self._hold, self.stepping.period, self.stepping.substeps, *tables)
+
     def step(self, states: Floats, elapsed: NDArray[np.int64], actions: Floats) -> Floats:
         """Advance in place the rows whose `elapsed` is not negative, and return the outcome, (4, N)."""
-        controls, applied = self.system.control_set, actions
-        if not controls.is_box and np.isfinite(actions[elapsed >= 0]).all():
-            applied = self.to_action(controls.nearest(self.to_control(np.nan_to_num(actions))))
-        outcome, (period, substeps, _) = np.zeros((4, len(states))), self.stepping
-        tables = self._states, self._controls, self.goals, self.steps_per_goal
-        if not _step_rows(self._hold, period, substeps, *tables, elapsed, states, applied, outcome):
-            raise ValueError(f"the action is not finite: {actions[~np.isfinite(actions).all(1) & (elapsed >= 0)][0]}")
-        return outcome
+        if not np.isfinite(actions).all() and (bad := ~np.isfinite(actions).all(1) & (elapsed >= 0)).any():
+            raise ValueError(f"the action is not finite: {actions[bad][0]}")
+        applied, outcome = self._allowed(actions), np.zeros((len(states), 4))
+        over_rows(
+            lambda rows: self._step_rows(elapsed[rows], states[rows], applied[rows], outcome[rows]), len(states), 1024
+        )
+        return outcome.T.copy()
 
     def step_one(self, states: Floats, elapsed: NDArray[np.int64], action: ArrayLike) -> tuple[Floats, list[float]]:
         """`step` for a single row. Return the action as it was read, and the outcome."""
-        values, shape = np.array(action, dtype=float, ndmin=1), self.offset.shape
+        values, shape, outcome = np.array(action, dtype=float, ndmin=1), self.offset.shape, np.empty((1, 4))
         if values.shape != shape:
             raise ValueError(f"the action must have shape {shape}, got {np.shape(action)}")
+        if not all(map(math.isfinite, values.tolist())):
+            raise ValueError(f"the action is not finite: {values}")
         if elapsed[0] < 0:
             raise gym.error.ResetNeeded("call reset before step")
-        return values, self.step(states, elapsed, values[None]).ravel().tolist()
+        self._step_rows(elapsed, states, self._allowed(values[None]), outcome)
+        return values, outcome.tolist()[0]
 
     def plan_rewards(self, start: Floats, elapsed: int, plans: Floats, seconds: float) -> Floats:
         """The reward that each plan (N, knots, nu) collects until it leaves the domain, with no regard for c."""
         repeats = math.ceil(seconds / plans.shape[1] / min(2 * self.stepping.period, self.system.time_scale))
         period = seconds / plans.shape[1] / repeats
-        return _plan_rewards(self._hold, period, repeats, self._states, self.goal(elapsed), start, plans)
+        return kernels.plan_rewards(self._hold, period, repeats, self._states, self.goal(elapsed), start, plans)
 
     def starts(self, rows: NDArray[np.intp], draw: Callable[[Any], Floats], admits: Admits | None) -> Floats:
         """A safe start for each row, by rejection. ``draw(rows)`` gives each row's next nx uniform numbers."""
@@ -223,56 +151,3 @@ class Simulation:
                 return starts
         wanted = "satisfies the constraint" if admits is None else "is admitted by the filter"
         raise ValueError(f"none of {_ATTEMPTS} random states of {self.system.name} {wanted}; give Task(start=...)")
-
-
-class Simulated:
-    """What both envs expose of their simulation."""
-
-    simulation: Simulation
-    admits: Admits | None = None
-
-    @property
-    def system(self) -> System:
-        return self.simulation.system
-
-    @property
-    def task(self) -> Task:
-        return self.simulation.task
-
-    @property
-    def dt(self) -> float:
-        """The control period in seconds."""
-        return self.simulation.stepping.period
-
-    @property
-    def normalize_actions(self) -> bool:
-        return self.simulation.normalize_actions
-
-    @property
-    def vertices(self) -> Floats:
-        """The corners of the control set in physical units, (M, nu)."""
-        return self.system.vertices
-
-    def f(self, x: Any) -> Any:
-        return self.system.f(x)
-
-    def g(self, x: Any) -> Any:
-        return self.system.g(x)
-
-    def to_control(self, action: ArrayLike) -> Floats:
-        return self.simulation.to_control(action)
-
-    def to_action(self, control: ArrayLike) -> Floats:
-        return self.simulation.to_action(control)
-
-    def restrict_starts(self, admits: Admits | None) -> None:
-        """From now on, start episodes only where ``admits(states)`` is true. The safety wrappers call this."""
-        self.admits = admits
-
-    def _forced_start(self, options: Mapping[str, Any] | None, shape: tuple[int, ...]) -> Floats | None:
-        if options is None or options.get("state") is None:
-            return None
-        x = self.system.region.checked(options["state"])
-        if x.shape not in (shape, shape[-1:]):
-            raise ValueError(f'options["state"] must have shape {shape}, got {x.shape}')
-        return np.broadcast_to(x, shape)

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from safegym.envs.drawing.drawn import Drawn
 from safegym.envs.drawing.episode import Snapshot
-from safegym.envs.simulation import Simulated, Simulation
+from safegym.envs.simulated import Simulated
+from safegym.envs.simulation import Simulation
 from safegym.envs.task import Task
 from safegym.systems.native import Floats
 from safegym.systems.system import System
@@ -72,7 +73,7 @@ class SystemEnv(Simulated, Drawn, gym.Env[NDArray[np.float32], NDArray[np.float3
 
     @property
     def receipt(self) -> Receipt:
-        return Receipt(self.state, self._elapsed[0], self._action)
+        return Receipt(self.state, self._elapsed.item(), self._action)
 
     def snapshot(self) -> Snapshot:
         return self.episode.snapshot(self.state, self.goal, self.dt)

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from safegym.envs.drawing.drawn import Framed
 from safegym.envs.drawing.episode import Episode
-from safegym.envs.simulation import Simulated, Simulation
+from safegym.envs.simulated import Simulated
+from safegym.envs.simulation import Simulation
 from safegym.envs.single import Receipt, named_goal
 from safegym.envs.task import Task
 from safegym.systems.native import Floats
@@ -153,8 +154,8 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
 
 def masked_info(values: Mapping[str, Any], mask: Flags) -> dict[str, Any]:
     """Gymnasium's vector info: each key's values, zero in the rows that have none, and the mask under ``_key``."""
-    info = {}
+    info, missing = {}, np.flatnonzero(~mask)
     for key, column in values.items():
         info[key], info[f"_{key}"] = column.copy(), mask.copy()
-        info[key][~mask] = 0
+        info[key][missing] = 0
     return info

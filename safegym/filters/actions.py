@@ -10,7 +10,7 @@ from safegym.cbf import identity
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems import registry
-from safegym.systems.native import Floats
+from safegym.systems.native import Floats, kernel
 from safegym.systems.system import System
 
 
@@ -23,6 +23,18 @@ def filter_for(cbf: Any, system: System | None, dt: float | None, **options: Any
             raise ValueError(f"no CBF ships for {system.name}: pass cbf=, or train one: {identity.fit_command(system)}")
         cbf = system.name
     return SafetyFilter(cbf, dt, system=system, **options)
+
+
+@kernel
+def _to_controls(table: Floats, actions: Floats) -> Floats:
+    """offset + gain·action, without the rounding that would take an action at its bound past the control's limit."""
+    controls = np.empty(actions.shape)
+    for i in range(actions.size):
+        offset, gain, lowest, highest, low, high = table[i % len(table)]
+        action = actions.flat[i]
+        control = offset + gain * action
+        controls.flat[i] = min(max(control, low), high) if lowest <= action <= highest else control
+    return controls
 
 
 class ActionFilter:
@@ -47,14 +59,13 @@ class ActionFilter:
                 f"{controls.low} to {controls.high}, which the filter counts on"
             )
         # The space's float32 bounds can lie a rounding error outside the limits.
-        self._lowest, self._highest = self.low - slop, self.high + slop
+        columns = self.offset, self.gain, self.low - slop, self.high + slop, controls.low, controls.high
+        self._table = np.stack(np.broadcast_arrays(*columns), 1)
 
     def __call__(self, state: Floats, action: Any, several: bool = False) -> FilterResult:
         """The action to apply in place of each one given, its status and V. A passed action keeps its value."""
-        controls, wanted = self.safety.system.control_set, np.asarray(action, float)
-        control = self.offset + self.gain * wanted
-        in_range = (wanted >= self._lowest) & (wanted <= self._highest)
-        np.copyto(control, np.minimum(np.maximum(control, controls.low), controls.high), where=in_range)
+        wanted = np.ascontiguousarray(action, float)
+        control = _to_controls(self._table, wanted)
         safe, status, value = self.safety.among(state, control) if several else self.safety(state, control)
         if wanted.ndim == 1 and status == FilterStatus.PASSED:
             return FilterResult(action, status, value)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from safegym.cbf import compiled
-from safegym.filters import kernels
+from safegym.filters.check import Guard, accepts
 from safegym.filters.guard import admitted
-from safegym.filters.kernels import Guard
+from safegym.filters.recovery import backup_control, recovery_scores
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems.controls import ControlSet
 from safegym.systems.native import Floats
@@ -54,29 +54,29 @@ def propose(controls: ControlSet, guard: Guard, states: Floats, wanted: Floats) 
 
 
 def _all_accept(pairs: Sequence[tuple[Guard, Floats]], control: Floats) -> bool:
-    return all(kernels.accepts(guard, x, control) for guard, x in pairs)
+    return all(accepts(guard, x, control[None])[0] for guard, x in pairs)
 
 
 def decide(controls: ControlSet, guards: Sequence[Guard], states: Sequence[Floats], wanted: Floats) -> FilterResult:
     """One control for several CBFs, each with its own state."""
-    pairs = list(zip(guards, states, strict=True))
+    pairs = list(zip(guards, (x[None] for x in states), strict=True))
     if not pairs:
         (allowed,) = controls.nearest(wanted[None])
         return FilterResult(allowed, FilterStatus(int((allowed != wanted).any())), np.inf)
-    values, gains, offsets = map(np.concatenate, zip(*(rows(guard, x[None]) for guard, x in pairs), strict=True))
+    values, gains, offsets = map(np.concatenate, zip(*(rows(guard, x) for guard, x in pairs), strict=True))
     (control,), (feasible,) = solve(controls, wanted[None], gains[None], offsets[None])
     status = FilterStatus.CORRECTED
-    if not (feasible and all(admitted(guard, x[None])[0] for guard, x in pairs)):
+    if not (feasible and all(admitted(guard, x)[0] for guard, x in pairs)):
         status = FilterStatus.UNSAFE
     if guards[0].verify and not _all_accept(pairs, control):
         # Each CBF's backup is a candidate, the most pressed first.
-        backups = [kernels.backup_control(*pairs[i]) for i in values.argsort()]
+        backups = [backup_control(*pairs[i]) for i in values.argsort()]
         accepted = next((backup for backup in backups if _all_accept(pairs, backup)), None)
         if accepted is not None:
             control, status = accepted, max(status, FilterStatus.BACKUP)
         else:
-            candidates = np.vstack([control, *backups, controls.vertices[:: 1 + len(controls.vertices) // 17]])
-            scores = sum(kernels.recovery_scores(guard, x, candidates, _COMMITMENT) for guard, x in pairs)
+            candidates = np.vstack([control, *backups, guards[0].escapes])
+            scores = sum(recovery_scores(guard, x, candidates, _COMMITMENT) for guard, x in pairs)
             control, status = candidates[np.nan_to_num(scores, nan=-np.inf).argmax()], FilterStatus.UNSAFE
     if status != FilterStatus.UNSAFE and (control == wanted).all():
         status = FilterStatus.PASSED

@@ -4,21 +4,22 @@ import math
 
 import numpy as np
 
-from safegym.cbf.network import CBF
+from safegym.cbf.frozen import AnyCBF
 from safegym.cbf.policy import compile_policy
 from safegym.cbf.tuning import Tuning
-from safegym.filters import kernels
-from safegym.filters.kernels import Guard
-from safegym.systems import native
+from safegym.filters.check import Guard, admit_rows
 from safegym.systems.native import Floats
+from safegym.systems.threads import over_rows
 
 _MAX_STEPS = 20_000
 """The longest rollout that one check may need."""
+_ESCAPES = 16
+"""The most vertices that a recovery tries, which bounds its latency."""
 _LEAST_SHARE_KEPT = 1 / 3
 """At a longer period, the filter must still admit this share of what it admits at the one it was fitted for."""
 
 
-def build_guard(cbf: CBF, tuning: Tuning, dt: float, verify: bool) -> Guard:
+def build_guard(cbf: AnyCBF, tuning: Tuning, dt: float, verify: bool) -> Guard:
     system, stepping = cbf.system, cbf.system.stepping(dt)
     region, controls, relevant = system.region, system.control_set, system.equations.relevant
     trusted = np.outer([-np.inf, np.inf], np.ones(len(region.low)))
@@ -32,6 +33,8 @@ def build_guard(cbf: CBF, tuning: Tuning, dt: float, verify: bool) -> Guard:
     guard = Guard(
         backup=compile_policy(cbf, stepping, tuning.reserve),
         vertices=np.array(controls.vertices),
+        # A prime stride reaches every control's limits, even when only some vertices are tried.
+        escapes=controls.vertices[(np.arange(len(controls.vertices)) * 1031 % len(controls.vertices))[:_ESCAPES]],
         limits=np.array([controls.low, controls.high]),
         trusted=trusted,
         quaternion=np.array(region.quaternion, np.int64),
@@ -61,5 +64,5 @@ def build_guard(cbf: CBF, tuning: Tuning, dt: float, verify: bool) -> Guard:
 
 def admitted(guard: Guard, states: Floats) -> np.ndarray:
     answers = np.empty(len(states), bool)
-    native.over_rows(lambda rows: kernels.admit_rows(guard, states[rows], answers[rows]), len(states), 64)
+    over_rows(lambda rows: admit_rows(guard, states[rows], answers[rows]), len(states), 32)
     return answers

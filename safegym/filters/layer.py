@@ -6,9 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from safegym.cbf.network import CBF
+from safegym.cbf.storage import CBFSource, load_all
 from safegym.filters.convex import solve_with_cvxpylayers
 from safegym.filters.qp import solve_qp
-from safegym.filters.safety import CBFSource, load_all, retuned
 from safegym.systems.system import System
 
 
@@ -35,9 +36,9 @@ class CBFLayer(nn.Module):
         system: System | None = None,
     ) -> None:
         super().__init__()
-        members = load_all(cbf, system)
+        members = [one if isinstance(one, CBF) else CBF.thawed(one.frozen()) for one in load_all(cbf, system)]
         self.cbfs, self.system = nn.ModuleList(members), members[0].system
-        self.tunings = [retuned(member.tuning, alpha=alpha, margin=margin) for member in members]
+        self.tunings = [member.tuning.but(alpha=alpha, margin=margin) for member in members]
         has_closed_form = len(members) == 1 and self.system.control_set.is_box
         self.solver = solver or ("exact" if has_closed_form else "cvxpylayers")
         if self.solver not in ("exact", "cvxpylayers"):

@@ -1,51 +1,26 @@
 """`SafetyFilter`: the control nearest to the one asked for that keeps the plant safe."""
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numba
 import numpy as np
-import pydantic
 from numpy.typing import ArrayLike
 
-from safegym.cbf import compiled, identity
-from safegym.cbf.network import CBF
-from safegym.cbf.storage import as_cbf
-from safegym.cbf.tuning import Tuning
-from safegym.errors import one_line
-from safegym.filters import general, kernels
+from safegym.cbf import compiled
+from safegym.cbf.storage import CBFSource, load_all
+from safegym.filters import general
+from safegym.filters.check import Guard
+from safegym.filters.decision import decide_rows
 from safegym.filters.guard import admitted, build_guard
-from safegym.filters.kernels import Guard
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems import native
 from safegym.systems.native import Floats
 from safegym.systems.system import System, check_period
+from safegym.systems.threads import over_rows
 
-CBFSource = CBF | str | os.PathLike[str]
 _STATUSES = tuple(FilterStatus)
-
-
-def load_all(cbf: CBFSource | Sequence[CBFSource], system: System | None) -> list[CBF]:
-    """One CBF, or several for one plant."""
-    sources: Any = cbf if isinstance(cbf, list | tuple) else [cbf]
-    if not sources:
-        raise ValueError("cbf is an empty list; give at least one CBF")
-    cbfs = [as_cbf(source, system, any_constraint=len(sources) > 1) for source in sources]
-    for other in cbfs[1:]:
-        identity.require_same_dynamics(other.system, cbfs[0].system)
-    return cbfs
-
-
-def retuned(tuning: Tuning, **changes: float | None) -> Tuning:
-    """The tuning with those of the changes that are not None."""
-    try:
-        return Tuning.model_validate(
-            tuning.model_dump() | {name: new for name, new in changes.items() if new is not None}
-        )
-    except pydantic.ValidationError as error:
-        raise ValueError(one_line(error)) from None
 
 
 class SafetyFilter:
@@ -76,7 +51,7 @@ class SafetyFilter:
         system: System | None = None,
         force: bool = False,
     ) -> None:
-        self.cbfs = load_all(cbf, system)
+        self.cbfs = [member.frozen() for member in load_all(cbf, system)]
         self.cbf, self.system, self.verify = self.cbfs[0], self.cbfs[0].system, verify
         if verify and not force and any(member.tuning.holds is False for member in self.cbfs):
             raise ValueError(
@@ -84,7 +59,7 @@ class SafetyFilter:
                 "more rounds or a larger reserve, or pass force=True to use it all the same."
             )
         self.dt = check_period(self.cbf.tuning.dt if dt is None else dt)
-        self.tunings = [retuned(member.tuning, alpha=alpha, margin=margin, clearance=clearance) for member in self.cbfs]
+        self.tunings = [member.tuning.but(alpha=alpha, margin=margin, clearance=clearance) for member in self.cbfs]
         self._shapes = (len(self.system.states),), (len(self.system.controls),)
         self._in_one_kernel = len(self.cbfs) == 1 and self.system.control_set.is_box
         self._build()
@@ -95,11 +70,11 @@ class SafetyFilter:
             for member, tuning in zip(self.cbfs, self.tunings, strict=True)
         ]
         # Called directly, the compiled function skips numba's type dispatch, which takes longer than the filter.
-        vector = numba.float64[::1]
-        self._decide_one = kernels.decide_one.compile((numba.typeof(self._guards[0]), vector, vector, vector))
+        rows, columns = numba.float64[:, ::1], (numba.int64[::1], numba.float64[::1])
+        self._decide_rows = decide_rows.compile((numba.typeof(self._guards[0]), rows, rows, rows, *columns))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_guards", "_decide_one")}
+        return {name: value for name, value in vars(self).items() if name not in ("_guards", "_decide_rows")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -109,11 +84,10 @@ class SafetyFilter:
         """Filter one control (nu,) at one state (nx,), or a batch of each, in physical units."""
         state, wanted = np.ascontiguousarray(x, float), np.ascontiguousarray(u, float)
         if self._in_one_kernel and (state.shape, wanted.shape) == self._shapes:
-            control = np.empty(len(wanted))
-            status, value = self._decide_one(self._guards[0], state, wanted, control)
-            if status == kernels.BAD_INPUT:
+            control, status, value = np.empty(len(wanted)), np.empty(1, np.int64), np.empty(1)
+            if not self._decide_rows(self._guards[0], state[None], wanted[None], control[None], status, value):
                 self._check_values(state, wanted)
-            return FilterResult(control, _STATUSES[status], value)
+            return FilterResult(control, _STATUSES[status.item()], value.item())
 
         expected = self._check_shapes(state, wanted)
         controls, statuses, values = self._filter_rows(
@@ -136,15 +110,12 @@ class SafetyFilter:
             return controls, statuses, values
         if not limits.is_box:
             controls = general.propose(limits, guard, states, wanted)
-        native.over_rows(
-            lambda rows: kernels.decide_rows(
-                guard, states[rows], wanted[rows], controls[rows], statuses[rows], values[rows]
-            ),
-            len(states),
-            32 if self.verify else 512,
-        )
-        if (statuses == kernels.BAD_INPUT).any():
-            self._check_values(states, wanted)
+
+        def decide(rows: slice) -> None:
+            if not self._decide_rows(guard, states[rows], wanted[rows], controls[rows], statuses[rows], values[rows]):
+                self._check_values(states[rows], wanted[rows])
+
+        over_rows(decide, len(states), 32 if self.verify else 512)
         return controls, statuses, values
 
     def _check_shapes(self, state: Floats, wanted: Floats) -> tuple[int, ...]:

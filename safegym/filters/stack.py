@@ -4,10 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium import wrappers
-
-from safegym.envs.single import Receipt
 
 _CHANGE_ACTIONS = (
     gym.ActionWrapper,
@@ -35,11 +32,11 @@ def refuse_action_wrappers(env: Any) -> None:
             raise ValueError(f"the inner wrapper {type(layer).__name__} changes or repeats actions, {_ADVICE}")
 
 
-def check_receipt(before: Receipt, after: Receipt, sent: Any, rows: Any = ...) -> None:
-    """Raise unless, in the given rows, the plant took exactly one step, with the action sent."""
-    if not np.all((after.steps - before.steps == 1)[rows]):
+def check_receipt(one_step: bool, same_action: bool) -> None:
+    """Raise unless the plant took exactly one step, and took it with the action sent."""
+    if not one_step:
         raise ValueError(f"an inner wrapper repeats or drops steps, {_ADVICE}")
-    if not (after.action == sent)[rows].all():
+    if not same_action:
         raise ValueError(f"an inner wrapper changes actions, {_ADVICE}")
 
 
@@ -49,7 +46,7 @@ class Tap(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         gym.utils.RecordConstructorArgs.__init__(self)
         super().__init__(env)
-        self.steps, self.last_action = np.int64(0), None
+        self.steps, self.last_action = 0, None
 
     def step(self, action: Any) -> Any:
         self.steps, self.last_action = self.steps + 1, action

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from safegym.cbf.storage import CBFSource, load_all
 from safegym.envs.single import Receipt
 from safegym.envs.vector import SystemVectorEnv, masked_info
 from safegym.filters.actions import ActionFilter, filter_for
-from safegym.filters.safety import CBFSource, load_all
 from safegym.filters.stack import check_receipt, refuse_action_wrappers
 from safegym.filters.status import FilterStatus
 
@@ -79,7 +79,9 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         observations, rewards, terminated, truncated, info = self.env.step(applied.copy())
         self._ended = np.array(terminated | truncated)
         restarted = self._ended & (self._mode == AutoresetMode.SAME_STEP)
-        check_receipt(before, self._receipt(), applied, active & ~restarted)
+        after, reported = self._receipt(), active & ~restarted
+        one_step, changed = after.steps - before.steps == 1, after.action != applied
+        check_receipt(one_step.all(where=reported), not changed.any(where=reported[:, None]))
 
         intervened = statuses != FilterStatus.PASSED
         self._costs += info.get("cost", 0.0) + info.get("final_info", {}).get("cost", 0.0)
@@ -88,7 +90,7 @@ class VectorCBFSafetyWrapper(VectorWrapper):
             rewards = rewards - np.where(intervened, self._filter.cost_of(actions, applied), 0.0)
         report = {"applied_action": applied, "intervened": intervened, "filter_status": statuses, "cbf_value": values}
         report |= {"episode_cost": self._costs, "episode_interventions": self._interventions}
-        info = info | masked_info(report, active & ~restarted)
+        info = info | masked_info(report, reported)
         if restarted.any():
             info["final_info"] = info["final_info"] | masked_info(report, restarted)
         self._costs[self._ended], self._interventions[self._ended] = 0.0, 0

@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
+from safegym.cbf.storage import CBFSource
 from safegym.envs.single import Receipt, SystemEnv
 from safegym.filters.actions import ActionFilter, filter_for
 from safegym.filters.foreign import integration_margins
-from safegym.filters.safety import CBFSource
 from safegym.filters.stack import Tap, check_receipt, refuse_action_wrappers
 from safegym.filters.status import FilterStatus
 from safegym.systems.system import System, check_period
@@ -66,11 +66,12 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
 
         self.safety = filter_for(cbf, system if is_foreign else plant.system, period if dt is None else dt, **options)
         if is_foreign and self.safety.verify:
+            # The margins are measured on the states that the first filter admits.
             widened = integration_margins(self.safety) | options
             self.safety = filter_for(self.safety.cbfs, None, self.safety.dt, **widened)
         self._filter = ActionFilter(self.safety, env.action_space, not is_foreign and plant.normalize_actions, penalty)
         self._get_state, self._tap = get_state, Tap.under(self) if is_foreign else None
-        self._cost, self._interventions = 0.0, 0
+        self._action_shape, self._cost, self._interventions = env.action_space.shape, 0.0, 0
         if not is_foreign:
             plant.show_filter(self.safety.values)
         if self._picks_starts:
@@ -99,15 +100,18 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         )
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if np.shape(action) != self.action_space.shape and (np.ndim(action) or self.action_space.shape != (1,)):
-            raise ValueError(f"the action must have shape {self.action_space.shape}, got {np.shape(action)}")
-        action, before = action if np.ndim(action) else np.array([action]), self._receipt()
+        if (shape := np.shape(action)) != self._action_shape:
+            if shape or self._action_shape != (1,):
+                raise ValueError(f"the action must have shape {self._action_shape}, got {shape}")
+            action = np.array([action])
+        before = self._receipt()
         applied, status, value = self._filter(before.state, action, several=before.state.ndim == 2)
         sent = np.array(applied)
         if self._tap is None and self._plant.render_mode is not None:
             self._plant.note_filter(self._plant.to_control(action), self._plant.to_control(sent), status, value)
         observation, reward, terminated, truncated, info = self.env.step(applied)
-        check_receipt(before, self._receipt(), sent)
+        after = self._receipt()
+        check_receipt(after.steps - before.steps == 1, np.asarray(after.action).tolist() == sent.tolist())
 
         intervened = status != FilterStatus.PASSED
         self._cost += info.get("cost", 0.0)

@@ -12,7 +12,6 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -22,6 +21,7 @@ import numpy as np
 import platformdirs
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numpy.typing import NDArray
 
 from safegym.files import write_whole
@@ -40,8 +40,8 @@ intrinsic: Any = numba.extending.intrinsic
 def _compiled_sources() -> str:
     """A digest of the package's compiled code. numba's cache notices a change only in a function's own file."""
     sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    compiled = [source for source in sources if re.search(rb"(?m)^ *@(inner|intrinsic|jit)$", source)]
-    return hashlib.sha256(b"".join(compiled)).hexdigest()[:12]
+    helper = re.compile(rb"(?m)^ *@(allocating|inlined|inner|intrinsic|jit)$")
+    return hashlib.sha256(b"".join(filter(helper.search, sources))).hexdigest()[:12]
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -50,9 +50,19 @@ def kernel(function: Callable[..., Any]) -> Any:
     return _njit(function, cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 
 
+def allocating(function: Callable[..., Any]) -> Any:
+    """Compiled code that only kernels call, and that makes arrays."""
+    return _njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
 def inner(function: Callable[..., Any]) -> Any:
     """Compiled code that only kernels call. It allocates nothing, so it need not count references, which is slow."""
     return _njit(function, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Code that is compiled only as part of its callers. Every level of `inner` compiles all below it once more."""
+    return _njit(function, inline="always")
 
 
 _DOUBLES, _SINGLES = types.CPointer(types.float64), types.CPointer(types.float32)
@@ -150,6 +160,18 @@ def call(typing_context: Any, function: Any, arguments: Any) -> Any:
     return types.float64(function, arguments), generate
 
 
+@intrinsic
+def copy(typing_context: Any, source: Any, target: Any) -> Any:
+    """Copy one contiguous vector to the start of another. Slice assignment would allocate."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        origin, destination = (context.make_array(source)(context, builder, value) for value in values)
+        cgutils.raw_memmove(builder, destination.data, origin.data, origin.nitems, origin.itemsize)
+
+    is_plain = source.layout == target.layout == "C" and source.dtype == target.dtype
+    return (types.void(source, target), generate) if is_plain else None
+
+
 @kernel
 def hold_rows(hold: int, states: Floats, controls: Floats, period: float, substeps: int) -> Floats:
     """Advance each state in place under its control, and return the least c on its way."""
@@ -157,23 +179,3 @@ def hold_rows(hold: int, states: Floats, controls: Floats, period: float, subste
     for row in range(len(states)):
         least[row] = call(hold, (states[row], controls[row], period, substeps))
     return least
-
-
-def thread_count() -> int:
-    """The cores to use: torch's setting where torch is in use, so that one setting governs both."""
-    return int(sys.modules["torch"].get_num_threads()) if "torch" in sys.modules else os.cpu_count() or 1
-
-
-@functools.cache
-def _pool(process: int, threads: int) -> ThreadPoolExecutor:
-    """One pool for each process: threads do not survive a fork."""
-    return ThreadPoolExecutor(threads)
-
-
-def over_rows(work: Callable[[slice], object], count: int, grain: int) -> None:
-    """Run ``work(rows)`` over `count` rows on all cores, in pieces of at least `grain` rows."""
-    if count < 2 * grain or (threads := thread_count()) == 1:
-        work(slice(0, count))
-        return
-    size = max(grain, -(-count // (4 * threads)))
-    list(_pool(os.getpid(), threads).map(work, [slice(start, start + size) for start in range(0, count, size)]))

@@ -5,14 +5,13 @@ import torch
 
 from safegym.cbf.network import CBF
 from safegym.cbf.tuning import Tuning
-from safegym.filters.guard import admitted, build_guard
-from safegym.filters.safety import SafetyFilter, retuned
+from safegym.filters.safety import SafetyFilter
 from safegym.systems.integrator import Stepping
-from safegym.systems.native import Floats
 from safegym.systems.tracing import significant
 from safegym.training.closed_loop import ClosedLoop, Mismatch, stress
 from safegym.training.labels import stays_safe
-from safegym.training.sampler import Sampler, values
+from safegym.training.sampler import Sampler
+from safegym.training.trust import NEVER, lost_states, safe_level
 
 FILTER_RESERVE = 0.05
 _CANDIDATES, _NEAREST = 400_000, 2500
@@ -27,10 +26,6 @@ _LADDER = (
     (0.7, 0.35, 0.35),
 )
 """The QP's margin, the check's clearance and its floor on V, as shares of the CBF's scale, from bold to cautious."""
-_NEVER = 1e30
-_LEVELS = 0.2 * 1.1 ** np.arange(26)
-_LEVEL_FACTOR = 1.4
-"""The check trusts V only at this multiple of the highest level at which the backup was seen to lose a state."""
 _BACKUP_SHARE = 0.07
 """A rung that holds, but runs the backup on more of the hostile agents' steps than this, gets twice the margin."""
 _HARSH = Mismatch(substeps=5, weakness=0.01)
@@ -47,8 +42,8 @@ def first_tuning(dt: float, horizon: float, reserve: float, scale: float) -> Tun
         alpha=significant(0.2 / dt),
         margin=significant(margin * scale),
         clearance=significant(clearance * scale),
-        trust=_NEVER,
-        certain=_NEVER,
+        trust=NEVER,
+        certain=NEVER,
         dwell=significant(horizon / 20),
     )
 
@@ -77,47 +72,21 @@ def choose_level(cbf: CBF, sampler: Sampler, stepping: Stepping, horizon: float,
         cbf.layers[-1].bias += exits[gain_by_dropping.argmax()]
 
 
-def _lost_states(cbf: CBF, sampler: Sampler) -> Floats:
-    """States from which the backup violates, found by climbing towards those that V misjudges most."""
-    tuning, stepping = cbf.tuning, cbf.system.stepping(cbf.tuning.dt)
-    x = sampler.first(12_000)
-    x = torch.cat([x, sampler.pushed(x, stepping, tuning.horizon)])
-    lost = x[:0]
-    for _ in range(4):
-        x = x[values(cbf, x) > 0]
-        lost = torch.cat([lost, x[~stays_safe(cbf, x, stepping, tuning.horizon, tuning.reserve)]])
-        if not len(lost):
-            break
-        x = sampler.around(lost[values(cbf, lost).argsort()[-40:]], 2500, most=0.05)
-        x = x[cbf.system.region.contains(x.cpu().numpy())]
-    return np.ascontiguousarray(lost.double().cpu().numpy())
-
-
-def _safe_level(cbf: CBF, lost: Floats, dwell: float) -> float:
-    """A level of V well above any that a lost state keeps for `dwell` seconds."""
-    for level in cbf.scale * _LEVELS:
-        tuning = retuned(cbf.tuning, clearance=0.0, trust=level, dwell=dwell)
-        lost = lost[admitted(build_guard(cbf, tuning, tuning.dt, True), lost)]
-        if not len(lost):
-            return significant(_LEVEL_FACTOR * level)
-    return _NEVER
-
-
 def tune_filter(cbf: CBF, sampler: Sampler, episodes: int, with_floor: bool) -> ClosedLoop:
     """Store the boldest margins that hold on a harsh plant, or else the last, and return a fresh test of them."""
     rng: np.random.Generator = sampler.rng
-    lost = _lost_states(cbf, sampler)
-    trust, certain = _safe_level(cbf, lost, cbf.tuning.dwell), _safe_level(cbf, lost, 0.0)
+    lost = lost_states(cbf, sampler)
+    trust, certain = safe_level(cbf, lost, cbf.tuning.dwell), safe_level(cbf, lost, 0.0)
     ladder = [rung for rung in _LADDER if with_floor or rung[-1] is None]
     for rung in ladder:
         margin, clearance, floor = (share and significant(share * cbf.scale) for share in rung)
-        cbf.tuning = retuned(cbf.tuning, trust=trust, certain=certain, margin=margin, clearance=clearance, floor=floor)
+        cbf.tuning = cbf.tuning.but(trust=trust, certain=certain, margin=margin, clearance=clearance, floor=floor)
         trial = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=True)
         if trial.holds and trial.backup_share > _BACKUP_SHARE:
-            cbf.tuning = retuned(cbf.tuning, margin=2 * cbf.tuning.margin)
+            cbf.tuning = cbf.tuning.but(margin=2 * cbf.tuning.margin)
         if trial.holds or rung == ladder[-1]:
             result = stress(SafetyFilter(cbf), episodes, rng)
             if result.holds:
                 break
-    cbf.tuning = retuned(cbf.tuning, holds=result.holds)
+    cbf.tuning = cbf.tuning.but(holds=result.holds)
     return result

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from safegym.cbf import compiled
 from safegym.cbf.network import CBF
-from safegym.cbf.policy import copy
 from safegym.systems import native, registry
-from safegym.systems.native import Floats, call, inner, kernel
+from safegym.systems.native import Floats, call, copy, inner, kernel
 from safegym.systems.system import System
+from safegym.systems.threads import over_rows
 
 SafeSet = Callable[[Floats], NDArray[np.bool_]]
 MAX_STATES = 4
@@ -95,7 +95,7 @@ class GridSolution:
     def _backed_up(self, states: Floats, bound: Floats, first: int, last: int) -> Floats:
         out, hold = bound.copy(), native.address(self.system.equations, "rk4")
         arguments = self._grid, hold, self._controls, self._period, first, last
-        native.over_rows(lambda rows: _back_up(*arguments, states[rows], out[rows]), len(states), 1024)
+        over_rows(lambda rows: _back_up(*arguments, states[rows], out[rows]), len(states), 1024)
         return out
 
     def value(self, states: Floats) -> Floats:

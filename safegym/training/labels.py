@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from safegym.cbf.network import CBF
-from safegym.cbf.policy import roll_out
+from safegym.cbf.rollouts import roll_out
 from safegym.systems.integrator import Stepping
 
 FLOOR = -2.0

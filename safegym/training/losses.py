@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, smooth_l1_loss
+from torch.nn.functional import binary_cross_entropy_with_logits, hardshrink, smooth_l1_loss
 
 from safegym.cbf.network import CBF
 
@@ -12,6 +12,8 @@ _HUBER = 0.1
 _OVERESTIMATE_WEIGHT, _UNSAFE_UNDERESTIMATE_WEIGHT = 2.0, 0.5
 _SIGN_WIDTH = 0.1
 """In the sign loss, labels further from zero than a few of these shares of the focus count only as safe or unsafe."""
+_NEGLIGIBLE = 1e-15
+"""Smaller gradients are dropped: they would underflow further back, and processors are slow at subnormal numbers."""
 _LEAK = 0.05
 """The share of the gradient that passes a saturated softplus; without it r can stick at zero."""
 
@@ -55,6 +57,8 @@ def robust_loss(cbf: CBF, batch: Labelled, focus: float, sign_weight: float, cau
     the sign loss is content with a steep ramp.
     """
     logit = cbf.logit(batch.features)
+    if logit.requires_grad:
+        logit.register_hook(lambda gradient: hardshrink(gradient, _NEGLIGIBLE))
     value = batch.c - torch.add(cbf.residual(logit), logit - logit.detach(), alpha=_LEAK * cbf.scale)
     predicted, target = squashed(value, focus), squashed(batch.target, focus)
     weight = torch.where(

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import multiprocessing
-import os
 import statistics
 import typing
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from tqdm.auto import tqdm
 from safegym.errors import unknown
 from safegym.files import write_whole
 from safegym.systems import registry
+from safegym.systems.threads import thread_count
 from safegym.training import fit, sources
 from safegym.training.recipe import SearchMethod
 
@@ -116,7 +116,7 @@ def _executor(workers: int, scheduler: str | None) -> Iterator[Executor]:
 def run_all(jobs: Sequence[Job], workers: int | None = None, scheduler: str | None = None) -> list[tuple[Job, Result]]:
     """Finished jobs are only read, and interrupted ones go on from their last round."""
     results = {job: done for job in jobs if (done := fit.finished(job.folder))}
-    waiting, cores = [job for job in jobs if job not in results], os.cpu_count() or 1
+    waiting, cores = [job for job in jobs if job not in results], thread_count()
     if waiting:
         workers = min(workers or cores, len(waiting))
         with _executor(workers, scheduler) as executor:

@@ -1,0 +1,120 @@
+"""Follow a CBF's own policy from many starts: compiled on the CPU, in torch on a GPU."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from safegym.cbf.compiled import Rows
+from safegym.cbf.frozen import Singles
+from safegym.cbf.network import CBF
+from safegym.cbf.policy import Policy, advance, compile_policy, is_damped, new_walkers, place
+from safegym.systems import executors
+from safegym.systems.integrator import Stepping
+from safegym.systems.native import Floats, copy, kernel
+from safegym.systems.scalar import minimum
+from safegym.systems.threads import over_rows
+
+
+@kernel
+def _roll_rows(
+    policy: Policy,
+    starts: Floats,
+    floor: float,
+    escape: float,
+    marks: Rows,
+    clearances: Singles,
+    values: Singles,
+    marked: Floats,
+) -> None:
+    walkers = new_walkers(policy, len(starts), starts.shape[1])
+    going, least, value = np.arange(len(starts)), walkers.least, walkers.at.value
+    place(policy, walkers, starts)
+    lowest, mark = least.copy(), 0
+    for step in range(clearances.shape[1]):
+        if mark < len(marks) and step == marks[mark]:
+            for row in range(len(starts)):
+                copy(walkers.x[row], marked[row, mark])
+            mark += 1
+        count = 0
+        for walker in going:
+            if mark == len(marks) and value[walker] > lowest[walker] + escape:
+                least[walker] = min(least[walker], value[walker])
+            elif least[walker] > floor:
+                going[count], count = walker, count + 1
+        going = going[:count]
+        advance(policy, policy.vertices, walkers, going)
+        for walker in going:
+            lowest[walker] = minimum(lowest[walker], least[walker])
+            least[walker] = lowest[walker] if step == 0 else least[walker]
+        for row in range(len(starts)):
+            above = least[row] > floor
+            clearances[row, step], values[row, step] = (least[row], value[row]) if above else (floor, floor)
+
+
+class Rollouts(NamedTuple):
+    clearances: Tensor
+    """The least c in each period, with the start's in the first, (N, steps). From `floor` on, a row stays there."""
+    values: Tensor
+    """V at the end of each period, (N, steps), or `floor` as above."""
+    states: Tensor
+    """The states at the start of the marked periods, (N, marks, nx)."""
+
+
+def roll_out(
+    cbf: CBF,
+    starts: Tensor,
+    stepping: Stepping,
+    steps: int,
+    reserve: float,
+    floor: float,
+    marks: tuple[int, ...] = (),
+    escape: float = np.inf,
+) -> Rollouts:
+    """Follow the CBF's policy from each start, until c falls to `floor`.
+
+    To save time, a rollout past its last mark may also stop once V is `escape` above the least c so far; V then
+    stands for the rest.
+    """
+    if starts.device.type != "cpu":
+        return roll_out_in_torch(cbf, starts, stepping, steps, reserve, floor, marks)
+    policy, x, at = compile_policy(cbf, stepping, reserve), starts.double().contiguous().numpy(), np.array(marks, int)
+    results = *np.empty((2, len(x), steps), np.float32), np.empty((len(x), len(marks), x.shape[1]))
+    over_rows(
+        lambda rows: _roll_rows(policy, x[rows], floor, escape, at, *(part[rows] for part in results)), len(x), 16
+    )
+    return Rollouts(*(torch.from_numpy(part).to(starts.dtype) for part in results))
+
+
+@torch.no_grad()
+def roll_out_in_torch(
+    cbf: CBF, x: Tensor, stepping: Stepping, steps: int, reserve: float, floor: float, marks: tuple[int, ...] = ()
+) -> Rollouts:
+    """`roll_out` for any device. It never waits for the device, so rows at the floor are carried along."""
+    controls, hold = cbf.system.control_set, getattr(cbf.system.functions("torch"), f"hold_{stepping.method}")
+    vertices, center = x.new_tensor(controls.reduced_vertices(reserve)), x.new_tensor(controls.vertices.mean(0))
+
+    def held(control: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        components, least = hold(x.unbind(1), control.unbind(1), stepping.period, stepping.substeps)
+        end = executors.stack(components, least)
+        value, _, gains = cbf.lie(end)
+        return end, least, value, gains
+
+    (clearances, values), marked = x.new_empty(2, len(x), steps), x.new_empty(len(x), len(marks), x.shape[1])
+    start, gains = cbf.system.c(x), cbf.lie(x)[2]
+    going = start > floor
+    for step in range(steps):
+        if step in marks:
+            marked[:, marks.index(step)] = x
+        push = vertices[(gains @ vertices.T).argmax(1)] - center
+        before = gains * push
+        end, least, value, gains = held(center + push)
+        if is_damped(stepping):
+            before, after = (part if controls.is_box else part.sum(1, keepdim=True) for part in (before, gains * push))
+            end, least, value, gains = held(center + push * torch.where(after < 0, before / (before - after), 1.0))
+        least = torch.minimum(least, start) if step == 0 else least
+        x = torch.where(going[:, None], end, x)
+        going = going & (least > floor)
+        clearances[:, step], values[:, step] = torch.where(going, least, floor), torch.where(going, value, floor)
+    return Rollouts(clearances, values, marked)

@@ -1,0 +1,65 @@
+"""The attributes that the single and the vector env share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from safegym.envs.simulation import Admits, Simulation
+from safegym.envs.task import Task
+from safegym.systems.native import Floats
+from safegym.systems.system import System
+
+
+class Simulated:
+    """What both envs expose of their simulation."""
+
+    simulation: Simulation
+    admits: Admits | None = None
+
+    @property
+    def system(self) -> System:
+        return self.simulation.system
+
+    @property
+    def task(self) -> Task:
+        return self.simulation.task
+
+    @property
+    def dt(self) -> float:
+        """The control period in seconds."""
+        return self.simulation.stepping.period
+
+    @property
+    def normalize_actions(self) -> bool:
+        return self.simulation.normalize_actions
+
+    @property
+    def vertices(self) -> Floats:
+        """The corners of the control set in physical units, (M, nu)."""
+        return self.system.vertices
+
+    def f(self, x: Any) -> Any:
+        return self.system.f(x)
+
+    def g(self, x: Any) -> Any:
+        return self.system.g(x)
+
+    def to_control(self, action: ArrayLike) -> Floats:
+        return self.simulation.to_control(action)
+
+    def to_action(self, control: ArrayLike) -> Floats:
+        return self.simulation.to_action(control)
+
+    def restrict_starts(self, admits: Admits | None) -> None:
+        """From now on, start episodes only where ``admits(states)`` is true. The safety wrappers call this."""
+        self.admits = admits
+
+    def _forced_start(self, options: Mapping[str, Any] | None, shape: tuple[int, ...]) -> Floats | None:
+        if options is None or options.get("state") is None:
+            return None
+        x = self.system.region.checked(options["state"])
+        if x.shape not in (shape, shape[-1:]):
+            raise ValueError(f'options["state"] must have shape {shape}, got {x.shape}')
+        return np.broadcast_to(x, shape)

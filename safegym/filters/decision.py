@@ -1,0 +1,99 @@
+"""The filter's decision as machine code: the QP proposes, a rollout checks, and the backup policy steps in."""
+
+import numpy as np
+
+from safegym.cbf.compiled import Rows
+from safegym.cbf.policy import EVERYONE, best_vertex, new_walkers, place
+from safegym.filters.check import Guard, check_backup, is_trusted, try_controls
+from safegym.filters.recovery import policy_control, recover
+from safegym.filters.status import FilterStatus
+from safegym.systems.native import Floats, inner, kernel
+
+PASSED, CORRECTED, BACKUP, UNSAFE = map(int, FilterStatus)
+
+
+@inner
+def _project(limits: Floats, slopes: Floats, offset: float, control: Floats) -> bool:
+    """Move a control within the limits to the nearest with slopes·u + offset ≥ 0, and say whether one exists.
+
+    The row's value is concave and piecewise linear along the path, so Newton's steps reach it from below, and each
+    step that falls short has put one more control at its limit.
+    """
+    for _ in range(len(control) + 1):
+        deficit, reach = -offset, 0.0
+        for j in range(len(control)):
+            deficit -= slopes[j] * control[j]
+            if control[j] != limits[1 if slopes[j] > 0 else 0, j]:
+                reach += (slopes[j] * (limits[1, j] - limits[0, j])) ** 2
+        if deficit <= 0 or not reach > 0:
+            return deficit <= 0
+        clipped = False
+        for j in range(len(control)):
+            if slopes[j] != 0 and control[j] != limits[1 if slopes[j] > 0 else 0, j]:
+                moved = control[j] + deficit / reach * slopes[j] * (limits[1, j] - limits[0, j]) ** 2
+                control[j] = min(max(moved, limits[0, j]), limits[1, j])
+                clipped |= control[j] != moved
+        if not clipped:
+            return True
+    return False
+
+
+@inner
+def _is_valid(quaternion: Rows, x: Floats, wanted: Floats) -> bool:
+    zero, length = 0.0, 0.0
+    for component in x:
+        zero += 0.0 * component
+    for component in wanted:
+        zero += 0.0 * component
+    for i in quaternion:
+        length += x[i] ** 2
+    return zero == 0 and (len(quaternion) == 0 or abs(np.sqrt(length) - 1) <= 0.1)
+
+
+@inner
+def _propose(guard: Guard, gains: Floats, offset: float, wanted: Floats, control: Floats) -> bool:
+    """Write the QP's control, and say whether it meets the row. For a polytope, `control` already holds it."""
+    if guard.backup.is_box:
+        for j in range(len(control)):
+            control[j] = min(max(wanted[j], guard.limits[0, j]), guard.limits[1, j])
+        return _project(guard.limits, gains, offset, control)
+    strongest = guard.vertices[best_vertex(guard.vertices, guard.backup.is_box, gains)]
+    for j in range(len(control)):
+        offset += gains[j] * strongest[j]
+    return offset >= 0
+
+
+@inner
+def _differs(control: Floats, wanted: Floats) -> bool:
+    differs = False
+    for j in range(len(control)):
+        differs |= control[j] != wanted[j]
+    return differs
+
+
+@kernel
+def decide_rows(guard: Guard, states: Floats, wanted: Floats, controls: Floats, statuses: Rows, values: Floats) -> bool:
+    """Write each row's control, status and V, and return True; or return False if any input is bad."""
+    count = len(states)
+    # One walker checks each state, and a second the state that its control leads to.
+    walkers, holds = new_walkers(guard.backup, 2 * count, states.shape[1]), np.empty(2 * count, np.bool_)
+    place(guard.backup, walkers, states)
+    for row in range(count):
+        if not _is_valid(guard.quaternion, states[row], wanted[row]):
+            return False
+        values[row] = walkers.at.value[row]
+        offset = walkers.at.drift[row] + guard.alpha * (values[row] - guard.margin)
+        feasible = _propose(guard, walkers.at.gains[row], offset, wanted[row], controls[row])
+        holds[row], holds[count + row] = feasible and values[row] > 0 and is_trusted(guard.trusted, states[row]), True
+    if guard.verify:
+        try_controls(guard, walkers, walkers.lists[EVERYONE][count:], states, values, controls)
+        check_backup(guard, walkers, holds)
+    for row in range(count):
+        admitted, accepted, state = holds[row], holds[count + row], states[row : row + 1]
+        if guard.verify and not admitted:
+            recover(guard, walkers, state, controls[row])
+        elif not accepted:
+            policy_control(guard, guard.backup.vertices, walkers, state, controls[row])
+        changed = (CORRECTED if accepted else BACKUP) if _differs(controls[row], wanted[row]) else PASSED
+        statuses[row] = changed if admitted else UNSAFE
+    return True

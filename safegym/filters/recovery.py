@@ -1,0 +1,84 @@
+"""What the filter applies in place of a refused control, as machine code. It works on one state, with one walker."""
+
+import numpy as np
+
+from safegym.cbf.policy import EVERYONE, Walkers, advance, hold, new_walkers, place
+from safegym.filters.check import Guard, is_trusted
+from safegym.systems.native import Floats, copy, inlined, inner, kernel
+
+
+@inner
+def policy_control(guard: Guard, vertices: Floats, walkers: Walkers, state: Floats, control: Floats) -> None:
+    """Write the policy's control, chosen from these vertices, for a state (1, nx)."""
+    place(guard.backup, walkers, state)
+    advance(guard.backup, vertices, walkers, walkers.lists[EVERYONE][:1])
+    for j in range(len(control)):
+        control[j] = min(max(walkers.control[0, j], guard.limits[0, j]), guard.limits[1, j])
+
+
+@inner
+def _score(
+    guard: Guard, walkers: Walkers, state: Floats, vertices: Floats, first: Floats, periods: int, to_beat: float
+) -> tuple[float, bool]:
+    """Hold `first` for some periods, then follow the policy: minus the clearance lost, and if c fell below 0."""
+    backup, x, score, violates = guard.backup, walkers.x[0], 0.0, False
+    place(backup, walkers, state)
+    for step in range(guard.steps):
+        if step < periods:
+            c = hold(backup, x, first)
+            if step == periods - 1:
+                place(backup, walkers, walkers.x[:1])
+        else:
+            advance(backup, vertices, walkers, walkers.lists[EVERYONE][:1])
+            c = walkers.least[0]
+            if c >= guard.clearance and walkers.at.value[0] >= guard.certain and is_trusted(guard.trusted, x):
+                break
+        if not c >= guard.clearance:
+            # Discounted, since holding one vertex for long ends badly whichever it is.
+            score += (c - guard.clearance + 1e3 * min(c, 0.0)) * np.exp(-12.0 * step / guard.steps)
+            violates |= not c >= 0
+            if not score > to_beat:
+                break
+    return score, violates
+
+
+@inlined
+def recover(guard: Guard, walkers: Walkers, state: Floats, control: Floats) -> None:
+    """The best effort: of the policy at full strength and as trained, the one that loses least clearance.
+
+    If both violate, they compete with holding a vertex first: briefly, since model error leaves the plant next to
+    states that the policy can save; or throughout, since V is least accurate far outside its set.
+    """
+    trained, at_once = guard.backup.vertices, np.int64(0)
+    best, violates = _score(guard, walkers, state, guard.vertices, control, at_once, -np.inf)
+    vertices, chosen = guard.vertices, -1
+    if best != 0:
+        score, also_violates = _score(guard, walkers, state, trained, control, at_once, best)
+        if score > best:
+            vertices, best, violates = trained, score, also_violates
+    for periods in (1, 4, guard.steps):
+        for index in range(len(guard.escapes)):
+            if violates:
+                score, also_violates = _score(guard, walkers, state, trained, guard.escapes[index], periods, best)
+                if score > best:
+                    chosen, best, violates = index, score, also_violates
+    if chosen < 0:
+        policy_control(guard, vertices, walkers, state, control)
+    else:
+        copy(guard.escapes[chosen], control)
+
+
+@kernel
+def backup_control(guard: Guard, state: Floats) -> Floats:
+    control = np.empty(guard.limits.shape[1])
+    policy_control(guard, guard.backup.vertices, new_walkers(guard.backup, len(state), state.shape[1]), state, control)
+    return control
+
+
+@kernel
+def recovery_scores(guard: Guard, state: Floats, controls: Floats, periods: int) -> Floats:
+    """Minus the clearance lost by holding each control for some periods and then following the backup policy."""
+    walkers, scores = new_walkers(guard.backup, len(state), state.shape[1]), np.empty(len(controls))
+    for row in range(len(controls)):
+        scores[row] = _score(guard, walkers, state, guard.backup.vertices, controls[row], periods, -np.inf)[0]
+    return scores

@@ -1,0 +1,73 @@
+"""Find the levels of V above which the filter's check may end early, by searching for the states that V misjudges."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from safegym.cbf.network import CBF
+from safegym.filters.guard import admitted, build_guard
+from safegym.systems import native
+from safegym.systems.native import Floats
+from safegym.systems.tracing import significant
+from safegym.training.labels import stays_safe
+from safegym.training.sampler import Sampler, values
+
+NEVER = 1e30
+_LEVELS = 0.1 * 1.1 ** np.arange(33)
+"""As shares of the CBF's scale."""
+_LEVEL_FACTOR = 1.4
+"""The check trusts V only at this multiple of the highest level at which a state was seen to be lost."""
+_SEEDS, _CLIMBERS, _NEIGHBOURS = 12_000, 60, 2000
+_CLIMBS, _CLIMBS_BEYOND_RESCUE = 3, 8
+_RESCUE_PERIODS = 4
+
+
+def _climb(cbf: CBF, sampler: Sampler, x: Tensor, keep_lost: Callable[[Tensor], Tensor], climbs: int) -> Tensor:
+    """The lost ones among the states, and among ever nearer neighbours of those with the highest V."""
+    lost = keep_lost(x[values(cbf, x) > 0])
+    for _ in range(climbs if len(lost) else 0):
+        highest = values(cbf, lost).topk(min(_CLIMBERS, len(lost)))
+        x = sampler.around(lost[highest.indices], _NEIGHBOURS, most=0.05)
+        inside = torch.from_numpy(cbf.system.region.contains(x.cpu().numpy())).to(x.device)
+        lost = torch.cat([lost, keep_lost(x[inside & (values(cbf, x) > highest.values[-1])])])
+    return lost
+
+
+def lost_states(cbf: CBF, sampler: Sampler) -> Floats:
+    """States with V > 0 from which the backup policy violates.
+
+    A long search among them ends on ridges of V, where the policy cannot choose a side but any brief push saves the
+    plant, as the filter's recovery does. So the search goes on only among the states that no such push saves.
+    """
+    tuning, stepping = cbf.tuning, cbf.system.stepping(cbf.tuning.dt)
+    guard = build_guard(cbf, tuning, tuning.dt, True)
+
+    def by_backup(x: Tensor) -> Tensor:
+        return x[~stays_safe(cbf, x, stepping, tuning.horizon, tuning.reserve)]
+
+    def beyond_rescue(x: Tensor) -> Tensor:
+        x = by_backup(x)
+        for vertex in guard.escapes:
+            pushed, controls = np.array(x.cpu().numpy(), float), np.tile(vertex, (len(x), 1))
+            push = _RESCUE_PERIODS * stepping.period, _RESCUE_PERIODS * stepping.substeps
+            clear = x.new_tensor(native.hold_rows(guard.backup.hold, pushed, controls, *push)) > 0
+            x = x[~(clear & stays_safe(cbf, x.new_tensor(pushed), stepping, tuning.horizon, tuning.reserve))]
+        return x
+
+    x = sampler.first(_SEEDS)
+    lost = _climb(cbf, sampler, torch.cat([x, sampler.pushed(x, stepping, tuning.horizon)]), by_backup, _CLIMBS)
+    lost = torch.cat([lost, _climb(cbf, sampler, lost, beyond_rescue, _CLIMBS_BEYOND_RESCUE)])
+    return np.ascontiguousarray(lost.double().cpu().numpy())
+
+
+def safe_level(cbf: CBF, lost: Floats, dwell: float) -> float:
+    """A level of V well above any that a lost state keeps for `dwell` seconds."""
+    guard = build_guard(cbf, cbf.tuning.but(clearance=0.0, dwell=dwell), cbf.tuning.dt, True)
+    for level in cbf.scale * _LEVELS:
+        lost = lost[admitted(guard._replace(trust=level, certain=math.inf), lost)]
+        if not len(lost):
+            return significant(_LEVEL_FACTOR * level)
+    return NEVER

@@ -66,6 +66,7 @@ def _evaluate(args: argparse.Namespace) -> int:
 def _plot(args: argparse.Namespace) -> int:
     from safegym.systems import registry
     from safegym.training import config, ground_truth, plots
+    from safegym.training.recipe import Plot
 
     out = args.out or Path("gallery.png" if args.gallery else "losses.png" if args.losses else "slice.png")
     if out.exists() and not args.out:
@@ -81,7 +82,7 @@ def _plot(args: argparse.Namespace) -> int:
         cbf = _load(args, args.cbf)
         asked = {"axes": args.axes, "at": config.read_overrides(args.at)}
         plot = config.checked({"plot": asked}, "on the command line").plot if args.axes or args.at else None
-        plots.slice_axes(cbf.system, plot or plots.Plot())
+        plots.slice_axes(cbf.system, plot or Plot())
         plots.save_slice(out, cbf, plot, ground_truth.true_set(cbf.system, cbf.tuning.horizon))
     print(f"wrote {out}")
     return 0

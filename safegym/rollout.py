@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +11,13 @@ import numpy as np
 
 from safegym.agents.hostile import Adversary, RandomAgent
 from safegym.agents.mpc import MPCAgent
+from safegym.envs.drawing.video import recording
 from safegym.envs.single import SystemEnv
 from safegym.errors import unknown
-from safegym.files import replacing
 from safegym.filters.actions import filter_for
 from safegym.filters.wrapper import CBFSafetyWrapper
 from safegym.systems import registry
 from safegym.training import config, sources
-
-_FORMATS: dict[str, tuple[float, dict[str, Any]]] = {
-    ".mp4": (30, {"codec": "libx264"}),
-    ".gif": (
-        10,
-        {
-            "codec": "gif",
-            "ffmpeg_params": ["-vf", "scale=iw*0.7:-1,split[a][b];[a]palettegen=64[p];[b][p]paletteuse=none"],
-        },
-    ),
-}
-"""The highest frame rate, and the writer's options."""
-_HELD_SECONDS = 1.0
 
 
 def make_env(name: str, overrides: Sequence[str] = (), seconds: float | None = None) -> gym.Env[Any, Any]:
@@ -102,34 +89,6 @@ class Run:
         )
 
 
-@contextlib.contextmanager
-def _recorder(video: Path | None, runs: Sequence[Run], dt: float) -> Iterator[Callable[[int], None]]:
-    """Yield ``record(step)``. Frames go straight to the encoder, so a long video needs little memory."""
-    if video is None:
-        yield lambda step: None
-        return
-    from moviepy.video.io.ffmpeg_writer import FFMPEG_VideoWriter
-
-    most_fps, options = _FORMATS[video.suffix.lower()]
-    stride = math.ceil(1 / (dt * most_fps) - 1e-9)
-    fps = 1 / (stride * dt)
-    with replacing(video) as scratch, contextlib.ExitStack() as stack:
-        writer = None
-
-        def record(step: int) -> None:
-            nonlocal writer
-            is_last = not any(run.going for run in runs)
-            if step % stride == 0 or is_last:
-                frame = np.hstack([run.env.render() for run in runs])  # type: ignore[type-var, misc, unused-ignore]
-                writer = writer or stack.enter_context(
-                    FFMPEG_VideoWriter(str(scratch), frame.shape[1::-1], fps, **options)
-                )
-                for _ in range(math.ceil(_HELD_SECONDS * min(fps, most_fps)) if is_last else 1):
-                    writer.write_frame(frame)
-
-        yield record
-
-
 def run(
     name: str,
     overrides: Sequence[str] = (),
@@ -143,8 +102,6 @@ def run(
     seconds: float | None = None,
 ) -> list[Run]:
     """Run the agent once for each entry of `filtered`, from the same starts, and return the totals."""
-    if video is not None and video.suffix.lower() not in _FORMATS:
-        raise ValueError(f"--video must end in .mp4 or .gif, got {video}")
     runs = []
     for with_filter in filtered:
         env = make_env(name, overrides, seconds)
@@ -152,17 +109,23 @@ def run(
         runs.append(Run(env, make_agent(agent, env, seed, cbf), episodes))
 
     plant: Any = env.unwrapped
-    with _recorder(video, runs, plant.dt) as record:
+
+    def side_by_side() -> np.ndarray:
+        frames: Any = [member.env.render() for member in runs]
+        return np.hstack(frames)
+
+    unrecorded = contextlib.nullcontext(lambda step, is_last: None)
+    with recording(video, plant.dt, side_by_side) if video else unrecorded as record:
         for episode in range(episodes):
             options = None
             for member in reversed(runs):
                 member.env.reset(seed=seed + episode, options=options)
                 member.going, options = True, {"state": plant.state} if isinstance(plant, SystemEnv) else None
             step = 0
-            record(step)
+            record(step, False)
             while going := [member for member in runs if member.going]:
                 for member in going:
                     member.step()
                 step += 1
-                record(step)
+                record(step, not any(member.going for member in runs))
     return runs

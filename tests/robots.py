@@ -10,6 +10,13 @@ QUICK = {
     "refine": {"rounds": 8, "steps": 100, "rollouts": 700, "batch": 512},
     "validation": {"samples": 1000, "episodes": 20},
 }
+TINY = {
+    "maximal": True,
+    "train": {"steps": 20},
+    "search": {"labels": 300},
+    "refine": {"rounds": 3, "steps": 10, "rollouts": 100},
+    "validation": {"samples": 100, "step": 0.05},
+}
 
 
 class Sled(System):

@@ -3,54 +3,78 @@
 import re
 import runpy
 import shlex
-import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from robots import QUICK
-from stable_baselines3 import SAC
+from robots import QUICK, TINY
+from stable_baselines3 import PPO, SAC
 
 import safegym
 from safegym import cli
-from safegym.cbf.storage import shipped_path
-from safegym.training import config
+from safegym.training import config, grid, sweep
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
+def blocks(page):
+    """Each code block's line of introduction, language and code."""
+    return re.findall(r"(?s)([^\n]*)\n\n```(\w+)\n(.*?)\n```", page.read_text(encoding="utf-8"))
 
 
 @pytest.fixture
 def _shortened(tmp_path, monkeypatch):
-    start, learn = safegym.VertexCBFTrainer.__init__, SAC.learn
+    start = safegym.VertexCBFTrainer.__init__
+
+    def start_shorter(self, *given, **settings):
+        start(self, *given, **config.merged(settings, TINY if settings.get("maximal") else QUICK, {"progress": False}))
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT)
-    monkeypatch.setattr(SAC, "learn", lambda self, steps, *rest: learn(self, 200, *rest))
-    monkeypatch.setattr(
-        safegym.VertexCBFTrainer,
-        "__init__",
-        lambda self, *given, **settings: start(self, *given, **config.merged(QUICK, {"progress": False}, settings)),
-    )
+    monkeypatch.setattr(safegym.VertexCBFTrainer, "__init__", start_shorter)
+    monkeypatch.setitem(grid._SIDES, 3, 15)
+    # Other processes would not see the shorter fits.
+    monkeypatch.setattr(sweep, "_executor", lambda *_: ThreadPoolExecutor(1))
+    for algorithm in (PPO, SAC):
+        learn = algorithm.learn
+        monkeypatch.setattr(algorithm, "learn", lambda self, _, *rest, learn=learn: learn(self, 200, *rest))
 
 
-def run_page(page):
-    scope = {"__name__": __name__}
-    for block in blocks(page, "python"):
-        exec(compile(block, page.name, "exec"), scope)
-    return scope
+def run_example(script, arguments, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "argv", [script, *arguments])
+        # The examples have a robots.py of their own.
+        patch.delitem(sys.modules, "robots")
+        patch.syspath_prepend(ROOT / "examples")
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+
+
+def run_command(command, monkeypatch):
+    program, *arguments = shlex.split(command.replace("python -m safegym.training.fit", "safegym fit"), comments=True)
+    if program == "safegym":
+        assert cli.main(arguments + ["--seconds", "1"] * (arguments[0] == "rollout")) == 0, command
+    elif program == "python":
+        run_example(arguments[0], [*arguments[1:], "--episodes", "1"], monkeypatch)
+    else:
+        assert program in ("pip", "pytest"), "these two have started this very run"
 
 
 @pytest.mark.usefixtures("_shortened")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_blocks_run_and_report_no_violation(page):
-    Path("runs/DoubleIntegrator1D").mkdir(parents=True)
-    shutil.copy(shipped_path("DoubleIntegrator1D", False), "runs/DoubleIntegrator1D/cbf.safetensors")
-    assert not np.any(run_page(page).get("info", {}).get("episode_cost", 0))
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_a_pages_blocks_run_in_order_and_report_no_violation(page, monkeypatch):
+    scope = {"__name__": __name__}
+    for introduction, language, code in blocks(page):
+        if saved := re.fullmatch(r"Save this as `(.*)`:", introduction):
+            Path(saved[1]).write_text(code, encoding="utf-8")
+        if language == "python":
+            exec(compile(code, page.name, "exec"), scope)
+        else:
+            for command in re.split(r"\n|&&", code.strip()):
+                run_command(command, monkeypatch)
+    assert not np.any(scope.get("info", {}).get("episode_cost", 0))
     assert page.name != "tutorial.md" or Path("videos/rl-video-episode-0.mp4").stat().st_size > 10_000
 
 
@@ -66,19 +90,15 @@ def test_the_control_loop_keeps_a_late_robot_off_the_obstacle():
             self.state = np.r_[position + 0.05 * velocity + 0.05**2 / 2 * self.pending, velocity + 0.05 * self.pending]
             self.pending, self.least = control, min(self.least, np.linalg.norm(self.state[:2]) - 1)
 
-    robot = LateRobot()
-    run_page(ROOT / "docs/filter.md")["control_loop"](robot, lambda state: -state[:2] - state[2:], 300)
+    robot, scope = LateRobot(), {}
+    exec(blocks(ROOT / "docs/filter.md")[0][2], scope)
+    scope["control_loop"](robot, lambda state: -state[:2] - state[2:], 300)
     assert 0 < robot.least < 0.6
 
 
-def test_commands_parse_and_links_lead_somewhere():
-    commands = cli._parsers()[1]
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    used = [shlex.split(line)[1:] for line in lines if line.startswith("safegym ")]
-    assert len(used) > 5
-    for name, *arguments in used:
-        config.read_overrides(commands[name].parse_intermixed_args(arguments).overrides)
+def test_every_block_is_found_and_links_lead_somewhere():
     for page in PAGES:
+        assert page.read_text(encoding="utf-8").count("```") == 2 * len(blocks(page))
         for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
@@ -99,9 +119,5 @@ def test_commands_parse_and_links_lead_somewhere():
 )
 def test_examples(command, expected, monkeypatch, capsys):
     script, *arguments = command.split()
-    monkeypatch.setattr(sys, "argv", [script, *arguments])
-    # The examples have a robots.py of their own.
-    monkeypatch.delitem(sys.modules, "robots")
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+    run_example(f"examples/{script}", arguments, monkeypatch)
     assert re.search(expected, capsys.readouterr().out)

@@ -7,24 +7,18 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from robots import QUICK, Sled
+from robots import QUICK, TINY, Sled
 
 import safegym
 from safegym import Control, State, VertexCBFTrainer
 from safegym.cbf.rollouts import roll_out
 from safegym.training import config, defaults, ground_truth, losses
 from safegym.training.descent import Descent
+from safegym.training.grid import GridSolution
 from safegym.training.recipe import Search
 from safegym.training.search import search
 from safegym.training.trainer import EmptySetError, FitError
 from safegym.training.validation import rate_bound, validate
-
-TINY = {
-    "maximal": True,
-    "train": {"steps": 20},
-    "search": {"labels": 300},
-    "refine": {"rounds": 3, "steps": 10, "rollouts": 100},
-}
 
 
 def fit(source, *layers, **settings):
@@ -127,7 +121,7 @@ def test_validation_counts_what_a_wrong_level_does(rng):
         cbf.layers[-1].bias -= 0.3
     x = rng.uniform(-1.5, 1.5, (100_000, 2))
     predicted, true = (cbf(torch.tensor(x)) > 0).numpy(), ground_truth.closed_form(cbf.system)(x)
-    metrics = validate(cbf, 4.0, 0.01, 4000, rng)
+    metrics = validate(cbf, rng, 4000)
     assert metrics.false_safe_rate == pytest.approx((predicted & ~true).sum() / predicted.sum(), abs=0.015)
     assert 0.03 < metrics.false_safe_rate < metrics.false_safe_bound
     assert metrics.effective_volume == pytest.approx(0.419, abs=0.01)
@@ -144,7 +138,7 @@ def test_the_bound_is_the_rate_at_which_so_few_failures_are_a_one_percent_event(
 def test_the_grid_solution_matches_the_closed_form(name, volume):
     system = safegym.make_system(name)
     x = system.region.spread(30_000)
-    exact, solved = ground_truth.closed_form(system)(x), ground_truth.GridSolution(system, 5.0, 151)(x)
+    exact, solved = ground_truth.closed_form(system)(x), GridSolution(system, 5.0, 151)(x)
     assert exact.mean() == pytest.approx(volume, abs=0.002)
     assert (exact & solved).sum() / (exact | solved).sum() > 0.995
 
@@ -155,7 +149,7 @@ def test_the_grid_solution_matches_the_dubins_cars_turning_circles():
     position, left = px + 1j * py, 2j * np.exp(1j * theta)
     leaving = (position.conj() * np.exp(1j * theta)).real >= 0
     exact = (abs(position) > 1) & (leaving | (np.maximum(abs(position + left), abs(position - left)) > 3))
-    solved = ground_truth.GridSolution(system, 5.0, 41)(np.c_[px, py, theta])
+    solved = GridSolution(system, 5.0, 41)(np.c_[px, py, theta])
     assert (exact & solved).sum() / (exact | solved).sum() > 0.999
 
 

@@ -52,9 +52,7 @@ class Simulation:
             weights[i] = (reach or (region.high[i] - region.low[i]) / 4) ** -2
         periodic = np.array([state.periodic for state in system.states]) & (weights > 0)
         self._states = np.array([region.low, region.high, region.exit_low, region.exit_high, weights, periodic])
-        ones = np.ones(len(controls.low))
-        self.offset: Floats = controls.middle if normalize_actions else 0 * ones
-        self.gain: Floats = controls.half_range if normalize_actions else ones
+        self.offset, self.gain = controls.scaling(normalize_actions)
         self._controls = np.array([controls.low, controls.high, self.offset, self.gain])
 
         self._start_low, self._start_high = region.rest.copy(), region.rest.copy()

@@ -49,8 +49,7 @@ class ActionFilter:
         if not 0 <= penalty < math.inf:
             raise ValueError(f"penalty must be zero or positive, got {penalty}")
         self.safety, self.space, self.penalty = safety, space, penalty
-        self.offset: Any = controls.middle if normalized else 0.0
-        self.gain: Any = controls.half_range if normalized else 1.0
+        self.offset, self.gain = controls.scaling(normalized)
         self.low, self.high = (controls.low - self.offset) / self.gain, (controls.high - self.offset) / self.gain
         slop = 1e-6 * (abs(self.low) + abs(self.high))
         if (space.low > self.low + slop).any() or (space.high < self.high - slop).any():
@@ -60,7 +59,7 @@ class ActionFilter:
             )
         # The space's float32 bounds can lie a rounding error outside the limits.
         columns = self.offset, self.gain, self.low - slop, self.high + slop, controls.low, controls.high
-        self._table = np.stack(np.broadcast_arrays(*columns), 1)
+        self._table = np.stack(columns, 1)
 
     def __call__(self, state: Floats, action: Any, several: bool = False) -> FilterResult:
         """The action to apply in place of each one given, its status and V. A passed action keeps its value."""

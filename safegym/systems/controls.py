@@ -100,6 +100,10 @@ class ControlSet:
             raise ValueError(f"control_polytope has {len(corners)} vertices, past the limit of {MAX_VERTICES}")
         self.vertices = self.to_control(corners.round(12)).clip(self.low, self.high)
 
+    def scaling(self, normalized: bool) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The offset and the gain that make an env's actions controls: offset + gain·action."""
+        return (self.middle, self.half_range) if normalized else (np.zeros_like(self.low), np.ones_like(self.low))
+
     def to_control(self, action: ArrayLike) -> NDArray[np.float64]:
         return self.middle + self.half_range * np.asarray(action, dtype=float)
 

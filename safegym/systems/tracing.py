@@ -8,8 +8,8 @@ import numpy as np
 import sympy
 
 from safegym import math
-from safegym.math import Scalar
-from safegym.systems import executors, primitives
+from safegym.math import Scalar, primitives
+from safegym.systems import executors
 from safegym.systems.executors import FUNCTION_NAMES, function_source
 from safegym.systems.variables import Named, State
 

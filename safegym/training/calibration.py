@@ -11,7 +11,7 @@ from safegym.systems.tracing import significant
 from safegym.training.closed_loop import ClosedLoop, Mismatch, stress
 from safegym.training.labels import stays_safe
 from safegym.training.sampler import Sampler
-from safegym.training.trust import NEVER, lost_states, safe_level
+from safegym.training.trust import NEVER, trusted_levels
 
 FILTER_RESERVE = 0.05
 _CANDIDATES, _NEAREST = 400_000, 2500
@@ -75,12 +75,11 @@ def choose_level(cbf: CBF, sampler: Sampler, stepping: Stepping, horizon: float,
 def tune_filter(cbf: CBF, sampler: Sampler, episodes: int, with_floor: bool) -> ClosedLoop:
     """Store the boldest margins that hold on a harsh plant, or else the last, and return a fresh test of them."""
     rng: np.random.Generator = sampler.rng
-    lost = lost_states(cbf, sampler)
-    trust, certain = safe_level(cbf, lost, cbf.tuning.dwell), safe_level(cbf, lost, 0.0)
+    cbf.tuning = cbf.tuning.but(**trusted_levels(cbf, sampler))
     ladder = [rung for rung in _LADDER if with_floor or rung[-1] is None]
     for rung in ladder:
         margin, clearance, floor = (share and significant(share * cbf.scale) for share in rung)
-        cbf.tuning = cbf.tuning.but(trust=trust, certain=certain, margin=margin, clearance=clearance, floor=floor)
+        cbf.tuning = cbf.tuning.but(margin=margin, clearance=clearance, floor=floor)
         trial = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=True)
         if trial.holds and trial.backup_share > _BACKUP_SHARE:
             cbf.tuning = cbf.tuning.but(margin=2 * cbf.tuning.margin)

@@ -19,12 +19,7 @@ def measure(
     samples: int | None = None,
 ) -> dict[str, Any]:
     """The paper's metrics on fresh samples, by the protocol in the CBF's recipe."""
-    protocol = {"horizon": cbf.tuning.horizon, "step": cbf.tuning.dt / 4, "samples": 10_000} | cbf.recipe.get(
-        "validation", {}
-    )
-    metrics = dataclasses.asdict(
-        validate(cbf, protocol["horizon"], protocol["step"], samples or protocol["samples"], rng)
-    )
+    metrics = dataclasses.asdict(validate(cbf, rng, samples))
     if truth is not None:
         metrics["iou"] = iou(cbf, truth)
     if closed_loop is not None:

@@ -2,108 +2,19 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from safegym.cbf import compiled
 from safegym.cbf.network import CBF
-from safegym.systems import native, registry
-from safegym.systems.native import Floats, call, copy, inner, kernel
+from safegym.systems import registry
+from safegym.systems.native import Floats
 from safegym.systems.system import System
-from safegym.systems.threads import over_rows
+from safegym.training import grid
 
 SafeSet = Callable[[Floats], NDArray[np.bool_]]
-MAX_STATES = 4
-_SIDES = {1: 2001, 2: 301, 3: 81, 4: 33}
-_PADDING = 0.15
-"""The grid reaches beyond the domain by this share of its width, since safe paths may leave the domain."""
-
-
-class _Grid(NamedTuple):
-    low: Floats
-    spacing: Floats
-    side: int
-    values: Floats
-
-
-@inner
-def _interpolate(grid: _Grid, x: Floats) -> float:
-    """Multilinear, and constant beyond the grid."""
-    result = 0.0
-    for corner in range(1 << len(x)):
-        index, weight = 0, 1.0
-        for i in range(len(x)):
-            at = min(max((x[i] - grid.low[i]) / grid.spacing[i], 0.0), grid.side - 1.000001)
-            upper = corner >> i & 1
-            index = index * grid.side + int(at) + upper
-            weight *= at - int(at) if upper else 1 - (at - int(at))
-        result += weight * grid.values[index]
-    return result
-
-
-@kernel
-def _back_up(
-    grid: _Grid, hold: int, controls: Floats, period: float, first: int, last: int, states: Floats, out: Floats
-) -> None:
-    """Bellman's equation: the best over controls, each held for `first` to `last` periods, of the least value met."""
-    x = np.empty(states.shape[1])
-    for row in range(len(states)):
-        best = -np.inf
-        for control in controls:
-            copy(states[row], x)
-            least = out[row]
-            for step in range(1, last + 1):
-                c = call(hold, (x, control, period, 1))
-                least = min(least, c) if np.isfinite(c) else -np.inf
-                if least <= best:
-                    break
-                if step >= first:
-                    best = max(best, min(least, _interpolate(grid, x)))
-        out[row] = best
-
-
-class GridSolution:
-    """V for any system of up to four states. Call it on states (N, nx) to learn which are safe.
-
-    Each control is held across several cells, so the interpolation's smoothing is applied few times. A query is not
-    interpolated: it takes one more exact step of Bellman's equation, which resolves edges finer than the grid.
-    """
-
-    _PARTS = 4
-
-    def __init__(self, system: System, horizon: float, side: int | None = None) -> None:
-        region = system.region
-        if len(region.low) > MAX_STATES or region.quaternion:
-            raise ValueError(
-                f"a grid solution serves up to {MAX_STATES} states, and {system.name} has {len(region.low)}"
-            )
-        self.system, self.side = system, side or _SIDES[len(region.low)]
-        self._sweeps = math.ceil(horizon / min(horizon / 16, system.time_scale / 2))
-        self._period = horizon / self._sweeps / self._PARTS
-        self._controls = np.vstack([system.vertices, system.vertices.mean(0)])
-        padding = _PADDING * (region.high - region.low) * region.can_leave
-        axes = np.linspace(region.low - padding, region.high + padding, self.side)
-        nodes = np.stack(np.meshgrid(*axes.T, indexing="ij"), -1).reshape(-1, len(region.low))
-        with np.errstate(all="ignore"):
-            self._grid = _Grid(axes[0], axes[1] - axes[0], self.side, np.nan_to_num(system.c(nodes), nan=-1e30))
-            for _ in range(self._sweeps):
-                values = self._backed_up(nodes, self._grid.values, self._PARTS, self._PARTS)
-                self._grid = self._grid._replace(values=values.clip(min=-1e30))
-
-    def _backed_up(self, states: Floats, bound: Floats, first: int, last: int) -> Floats:
-        out, hold = bound.copy(), native.address(self.system.equations, "rk4")
-        arguments = self._grid, hold, self._controls, self._period, first, last
-        over_rows(lambda rows: _back_up(*arguments, states[rows], out[rows]), len(states), 1024)
-        return out
-
-    def value(self, states: Floats) -> Floats:
-        x = self.system.region.checked(states)
-        return self._backed_up(x, self.system.c(x), self._PARTS, self._PARTS * self._sweeps)
-
-    def __call__(self, states: Floats) -> NDArray[np.bool_]:
-        return self.value(states) > 0
 
 
 def _double_integrator(system: Any, x: Floats) -> Any:
@@ -143,8 +54,7 @@ def closed_form(system: System) -> SafeSet | None:
 
 def true_set(system: System, horizon: float) -> SafeSet | None:
     """The best ground truth at hand, or None for a system that is too large."""
-    small = len(system.states) <= MAX_STATES and not system.quaternion
-    return closed_form(system) or (GridSolution(system, horizon) if small else None)
+    return closed_form(system) or (grid.GridSolution(system, horizon) if grid.serves(system) else None)
 
 
 def iou(cbf: CBF, truth: SafeSet, samples: int = 400_000) -> float:

@@ -45,6 +45,13 @@ class Collocation(NamedTuple):
         return cls(features, rates[:, -1], rates[:, :-1] - rates[:, -1:])
 
 
+def _logit(cbf: CBF, features: Tensor) -> Tensor:
+    logit = cbf.logit(features)
+    if logit.requires_grad:
+        logit.register_hook(lambda gradient: hardshrink(gradient, _NEGLIGIBLE))
+    return logit
+
+
 def squashed(value: Tensor, focus: float) -> Tensor:
     """Errors count in full within about `focus` of V = 0, and less beyond."""
     return torch.asinh(value / focus)
@@ -56,9 +63,7 @@ def robust_loss(cbf: CBF, batch: Labelled, focus: float, sign_weight: float, cau
     An unstable plant's V jumps at the edge of its set. Fitting the jump ripples the gradient, and so the policy;
     the sign loss is content with a steep ramp.
     """
-    logit = cbf.logit(batch.features)
-    if logit.requires_grad:
-        logit.register_hook(lambda gradient: hardshrink(gradient, _NEGLIGIBLE))
+    logit = _logit(cbf, batch.features)
     value = batch.c - torch.add(cbf.residual(logit), logit - logit.detach(), alpha=_LEAK * cbf.scale)
     predicted, target = squashed(value, focus), squashed(batch.target, focus)
     weight = torch.where(
@@ -74,13 +79,13 @@ def robust_loss(cbf: CBF, batch: Labelled, focus: float, sign_weight: float, cau
 
 
 def squared_loss(cbf: CBF, batch: Labelled) -> Tensor:
-    return (batch.c - cbf.residual(cbf.logit(batch.features)) - batch.target).square().mean()
+    return (batch.c - cbf.residual(_logit(cbf, batch.features)) - batch.target).square().mean()
 
 
 def pde_errors(cbf: CBF, batch: Collocation, vertices: Tensor, time_scale: float = 1.0) -> Tensor:
     """min(r, H), which is zero for the true V. H is the best vertex's rate of V, times `time_scale`."""
     features = batch.features.detach().requires_grad_()
-    residual = cbf.residual(cbf.logit(features))
+    residual = cbf.residual(_logit(cbf, features))
     (slope,) = torch.autograd.grad(residual.sum(), features, create_graph=True)
     rates = batch.offset + (slope[:, :, None] * batch.matrix).sum(1)
     hamiltonian = rates[:, 0] + (rates[:, 1:] @ vertices.T).amax(1)

@@ -14,12 +14,12 @@ from matplotlib.lines import Line2D
 
 from safegym.cbf.network import CBF
 from safegym.files import replacing
-from safegym.systems.integrator import Stepping
 from safegym.systems.system import System
 from safegym.training.ground_truth import SafeSet
 from safegym.training.labels import stays_safe
 from safegym.training.recipe import Plot
 from safegym.training.sampler import values
+from safegym.training.validation import protocol
 
 _OUTLINES: dict[str, dict[str, Any]] = {
     "constraint, c = 0": {"color": "0.35", "linestyle": ":", "linewidth": 1.4},
@@ -56,9 +56,8 @@ def draw_slice(axes: Axes, cbf: CBF, plot: Plot | None = None, truth: SafeSet | 
     x[:, up], x[:, across] = grid[1].ravel(), grid[0].ravel()
     states = torch.tensor(region.normalised(x), dtype=torch.float32, device=next(cbf.parameters()).device)
 
-    value, protocol = values(cbf, states).cpu().numpy(), cbf.recipe.get("validation", {})
-    stepping = Stepping(protocol.get("step") or cbf.tuning.dt / 4)
-    validated = stays_safe(cbf, states, stepping, protocol.get("horizon") or cbf.tuning.horizon).cpu().numpy()
+    stepping, horizon, _ = protocol(cbf)
+    value, validated = values(cbf, states).cpu().numpy(), stays_safe(cbf, states, stepping, horizon).cpu().numpy()
     top = max(value.max(), 0.1 * cbf.scale)
     image = axes.pcolormesh(*grid, value.reshape(side, side), cmap="RdBu", norm=TwoSlopeNorm(0, -1.3 * top, 1.3 * top))
     fields = system.c(x), None if truth is None else truth(x) - 0.5, value, validated - 0.5

@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import io
 import math
 import os
-import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,9 +14,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from safegym.cbf.network import CBF
-from safegym.files import write_whole
 from safegym.systems import registry
 from safegym.training import calibration, config, defaults, losses, plots, sources
+from safegym.training.checkpoint import Checkpoint
 from safegym.training.closed_loop import ClosedLoop
 from safegym.training.descent import Descent
 from safegym.training.labels import FLOOR, RolloutLabeller, stays_safe
@@ -28,8 +26,6 @@ from safegym.training.search import search
 
 _STAGE = 250
 """The training steps between two checkpoints, before the refinement."""
-_CHEAP_STORE = 0.05
-"""A checkpoint that takes fewer seconds than this is written after every round."""
 _MEMORY = 0.3
 """The share of the rounds so far, the latest, whose labels are trained on."""
 _MOST_LABELS = 600_000
@@ -98,24 +94,20 @@ class VertexCBFTrainer:
         """Train, calibrate and test a CBF. With a `checkpoint` file, save each round there and go on from it."""
         recipe = self.recipe
         stages = math.ceil(recipe.train.steps / _STAGE)
-        with tqdm(
-            total=stages + recipe.refine.rounds + 2, desc="searching", disable=not self.progress, leave=False
-        ) as bar:
+        total = stages + recipe.refine.rounds
+        file = None if checkpoint is None else Checkpoint(Path(checkpoint), recipe, self.system)
+        with tqdm(total=total + 2, desc="searching", disable=not self.progress, leave=False) as bar:
             # A caller may have switched gradients off.
             with torch.enable_grad():
                 self._prepare()
-                if checkpoint is not None and Path(checkpoint).exists():
-                    self._restore(Path(checkpoint))
+                if file and (state := file.load(self.device)):
+                    self._restore(state)
                 bar.update(1 + len(self.history))
-                next_store, last_stage = 0.0, stages + recipe.refine.rounds - 1
-                for stage in range(len(self.history), last_stage + 1):
+                for stage in range(len(self.history), total):
                     bar.set_description("training" if stage < stages else "refining")
                     self._run_stage(stage, stages)
-                    if checkpoint is not None and (time.monotonic() >= next_store or stage == last_stage):
-                        started = time.monotonic()
-                        self._store(Path(checkpoint))
-                        # Large checkpoints of quick rounds would otherwise take a good part of the time.
-                        next_store = time.monotonic() + 20 * (time.monotonic() - started - _CHEAP_STORE)
+                    if file and (file.is_due or stage == total - 1):
+                        file.store(self._state())
                     bar.update()
             bar.set_description("testing the filter")
             return self._finish()
@@ -222,9 +214,8 @@ class VertexCBFTrainer:
         cbf.zero_grad()
         return cbf
 
-    def _store(self, path: Path) -> None:
-        state = {
-            "recipe": self.recipe.model_dump_json(exclude={"params"}) + self.system.equations.plant_source,
+    def _state(self) -> dict[str, Any]:
+        return {
             "weights": self._cbf.state_dict(),
             "descent": self._descent.state_dict(),
             "history": self.history,
@@ -232,17 +223,8 @@ class VertexCBFTrainer:
             "rounds": [tuple(labelled) for labelled in self._rounds],
             "best": self._best,
         }
-        buffer = io.BytesIO()
-        torch.save(state, buffer)
-        write_whole(path, buffer.getvalue())
 
-    def _restore(self, path: Path) -> None:
-        try:
-            state = torch.load(path, map_location=self.device, weights_only=True)
-        except Exception as error:
-            raise ValueError(f"{path} is not a readable checkpoint; delete it to start again") from error
-        if state["recipe"] != self.recipe.model_dump_json(exclude={"params"}) + self.system.equations.plant_source:
-            raise ValueError(f"{path} belongs to a fit with other settings or equations, so it cannot be resumed")
+    def _restore(self, state: dict[str, Any]) -> None:
         self._cbf.load_state_dict(state["weights"])
         self._descent.load_state_dict(state["descent"])
         self.history, self._latest, self._best = state["history"], state["latest"], state["best"]

@@ -20,6 +20,8 @@ _LEVELS = 0.1 * 1.1 ** np.arange(33)
 """As shares of the CBF's scale."""
 _LEVEL_FACTOR = 1.4
 """The check trusts V only at this multiple of the highest level at which a state was seen to be lost."""
+_LEAST_TRUST = 0.28
+"""Dwelling may lower the level only this far, since few of the states found are of the kind that would dwell."""
 _SEEDS, _CLIMBERS, _NEIGHBOURS = 12_000, 60, 2000
 _CLIMBS, _CLIMBS_BEYOND_RESCUE = 3, 8
 _RESCUE_PERIODS = 4
@@ -36,7 +38,7 @@ def _climb(cbf: CBF, sampler: Sampler, x: Tensor, keep_lost: Callable[[Tensor], 
     return lost
 
 
-def lost_states(cbf: CBF, sampler: Sampler) -> Floats:
+def _lost_states(cbf: CBF, sampler: Sampler) -> Floats:
     """States with V > 0 from which the backup policy violates.
 
     A long search among them ends on ridges of V, where the policy cannot choose a side but any brief push saves the
@@ -63,7 +65,7 @@ def lost_states(cbf: CBF, sampler: Sampler) -> Floats:
     return np.ascontiguousarray(lost.double().cpu().numpy())
 
 
-def safe_level(cbf: CBF, lost: Floats, dwell: float) -> float:
+def _safe_level(cbf: CBF, lost: Floats, dwell: float) -> float:
     """A level of V well above any that a lost state keeps for `dwell` seconds."""
     guard = build_guard(cbf, cbf.tuning.but(clearance=0.0, dwell=dwell), cbf.tuning.dt, True)
     for level in cbf.scale * _LEVELS:
@@ -71,3 +73,10 @@ def safe_level(cbf: CBF, lost: Floats, dwell: float) -> float:
         if not len(lost):
             return significant(_LEVEL_FACTOR * level)
     return NEVER
+
+
+def trusted_levels(cbf: CBF, sampler: Sampler) -> dict[str, float]:
+    """The tuning's `trust` and `certain`."""
+    lost = _lost_states(cbf, sampler)
+    trust, certain = _safe_level(cbf, lost, cbf.tuning.dwell), _safe_level(cbf, lost, 0.0)
+    return {"trust": max(trust, min(certain, significant(_LEAST_TRUST * cbf.scale))), "certain": certain}

@@ -9,6 +9,7 @@ import torch
 from safegym.cbf.network import CBF
 from safegym.systems.integrator import Stepping
 from safegym.training.labels import stays_safe
+from safegym.training.recipe import Validation
 from safegym.training.sampler import Sampler, values
 
 CONFIDENCE = 0.99
@@ -31,13 +32,21 @@ class Metrics:
     """From states with V > 0."""
 
 
+def protocol(cbf: CBF) -> tuple[Stepping, float, int]:
+    """The Euler step, the horizon and the number of rollouts in the CBF's recipe."""
+    stated = Validation(**cbf.recipe.get("validation", {}))
+    return Stepping(stated.step or cbf.tuning.dt / 4), stated.horizon or cbf.tuning.horizon, stated.samples
+
+
 def rate_bound(failures: int, trials: int, confidence: float = CONFIDENCE) -> float:
     """The Clopper–Pearson upper bound on a rate."""
     return 1.0 if failures >= trials else float(scipy.special.betaincinv(failures + 1, trials - failures, confidence))
 
 
-def validate(cbf: CBF, horizon: float, step: float, samples: int, rng: np.random.Generator) -> Metrics:
+def validate(cbf: CBF, rng: np.random.Generator, samples: int | None = None) -> Metrics:
     """Roll out `samples` predicted-safe and a quarter as many predicted-unsafe states, by Euler steps."""
+    stepping, horizon, usual = protocol(cbf)
+    samples = samples or usual
     sampler = Sampler(cbf.system, next(cbf.parameters()).device, rng)
     safe, unsafe = sampler.uniform(0), sampler.uniform(0)
     drawn = inside = 0
@@ -46,11 +55,11 @@ def validate(cbf: CBF, horizon: float, step: float, samples: int, rng: np.random
         predicted = values(cbf, x) > 0
         drawn, inside = drawn + len(x), inside + int(predicted.sum())
         safe, unsafe = torch.cat([safe, x[predicted]])[:samples], torch.cat([unsafe, x[~predicted]])[: -(-samples // 4)]
-    failures = int((~stays_safe(cbf, safe, Stepping(step), horizon)).sum())
+    failures = int((~stays_safe(cbf, safe, stepping, horizon)).sum())
     false_safe = failures / max(1, len(safe))
     return Metrics(
         false_safe_rate=false_safe,
-        false_unsafe_rate=int(stays_safe(cbf, unsafe, Stepping(step), horizon).sum()) / max(1, len(unsafe)),
+        false_unsafe_rate=int(stays_safe(cbf, unsafe, stepping, horizon).sum()) / max(1, len(unsafe)),
         effective_volume=inside / drawn * (1 - false_safe),
         false_safe_bound=rate_bound(failures, len(safe)),
         rollouts=len(safe),

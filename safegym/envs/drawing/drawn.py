@@ -1,24 +1,19 @@
 """Rendering as mixins for env classes. pygame is loaded at the first frame."""
 
 import enum
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from safegym.envs.drawing.episode import Episode, FilterNote, Snapshot
+from safegym.envs.drawing.episode import Episode, FilterNote, Size, Snapshot, Values
 from safegym.systems.native import Floats
 
 if TYPE_CHECKING:
     from safegym.envs.drawing.renderer import Renderer
     from safegym.envs.drawing.scene import Scene
     from safegym.envs.drawing.window import Window
-
-Values = Callable[[Floats], Any]
-"""V (N,) at C-ordered float64 states (N, nx)."""
-Size = tuple[int, int]
 
 
 class Framed:

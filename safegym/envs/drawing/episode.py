@@ -2,9 +2,9 @@
 
 import enum
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from safegym.systems.native import Floats
 
 MEMORY = 250
 """The steps that the trail and the plot of V reach back."""
+Values = Callable[[Floats], Any]
+"""V (N,) at C-ordered float64 states (N, nx)."""
+Size = tuple[int, int]
 
 
 class FilterNote(NamedTuple):

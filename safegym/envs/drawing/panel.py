@@ -6,8 +6,7 @@ import numpy as np
 import pygame
 
 from safegym.envs.drawing.canvas import Canvas, picture
-from safegym.envs.drawing.drawn import Values
-from safegym.envs.drawing.episode import MEMORY, FilterNote, Snapshot
+from safegym.envs.drawing.episode import MEMORY, FilterNote, Snapshot, Values
 from safegym.envs.drawing.gauges import place, runs
 from safegym.envs.drawing.palette import (
     BACKUP,

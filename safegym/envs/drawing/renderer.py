@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from safegym.envs.drawing import panel
 from safegym.envs.drawing.canvas import Canvas
-from safegym.envs.drawing.drawn import Size, Values
-from safegym.envs.drawing.episode import Snapshot
+from safegym.envs.drawing.episode import Size, Snapshot, Values
 from safegym.envs.drawing.palette import BACKUP, DANGER, FILTERED, FORBIDDEN, GRID, INK, MUTED, PAPER, WHITE
 from safegym.envs.drawing.scene import Key, Scene
 

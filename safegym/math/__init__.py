@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from safegym.systems import primitives
+from safegym.math import primitives
 
 __all__ = [
     "atan",

@@ -1,0 +1,45 @@
+"""Imports point one way, and a filtered env does without torch."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+import safegym
+
+PACKAGE = Path(safegym.__file__).parent
+ORDER = ["errors", "files", "math", "systems", "cbf", "envs", "filters", "agents", "training", "rollout", "cli"]
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+def imported(node):
+    """The package's modules that the code imports when it runs as a library, also inside functions."""
+    if isinstance(node, ast.ImportFrom):
+        for alias in node.names:
+            name = f"{node.module}.{alias.name}"
+            yield from {name if name in MODULES else node.module} & MODULES.keys()
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) in ("TYPE_CHECKING", "__name__ == '__main__'")):
+        for child in ast.iter_child_nodes(node):
+            yield from imported(child)
+
+
+def test_imports_point_one_way():
+    graph = {name: set(imported(ast.parse(path.read_bytes()))) for name, path in MODULES.items()}
+    del graph["safegym"], graph["safegym.__main__"]
+    graphlib.TopologicalSorter(graph).prepare()
+    for module, needs in graph.items():
+        for needed in needs:
+            assert ORDER.index(needed.split(".")[1]) <= ORDER.index(module.split(".")[1]), f"{module} imports {needed}"
+
+
+def test_a_wrapped_env_never_imports_torch():
+    program = """if True:
+        import sys, gymnasium, safegym
+        env = safegym.CBFSafetyWrapper(gymnasium.make("safegym/DubinsCar-v0"))
+        env.reset(), env.step([0.0])
+        print("torch" in sys.modules)"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"

@@ -7,12 +7,13 @@ import sys
 import tempfile
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import torch
-from timing import seconds, table
+from timing import seconds, side_by_side, table
 
 import safegym
 from safegym.agents.hostile import random_controls
@@ -37,19 +38,20 @@ def process_seconds(*arguments, repeats=1, **environment):
     return min(times)
 
 
-def start_up(names):
+def start_up(names, cold):
     row = table("In a new process", "seconds")
-    row("import gymnasium", process_seconds("-c", "import gymnasium", repeats=5))
-    row("import safegym", process_seconds("-c", "import safegym", repeats=5))
+    row("import gymnasium", process_seconds("-c", "import gymnasium", repeats=9))
+    row("import safegym", process_seconds("-c", "import safegym", repeats=9))
     row("safegym --help", process_seconds("-m", "safegym", "--help", repeats=3))
-    for name in names:
+    for name in cold:
         with tempfile.TemporaryDirectory() as empty:
             caches = {"SAFEGYM_CACHE": empty, "NUMBA_CACHE_DIR": empty}
-            cold, cached = (process_seconds("-c", FIRST_STEP.format(name), **caches) for _ in range(2))
-        row(f"first wrapped step of {name}: cold, cached", f"{cold:.1f}, {cached:.1f}")
+            row(f"first wrapped step of {name}, cold", process_seconds("-c", FIRST_STEP.format(name), **caches))
+    for name in names:
+        row(f"first wrapped step of {name}, cached", process_seconds("-c", FIRST_STEP.format(name), repeats=2))
 
 
-def step_seconds(env):
+def stepper(env):
     """A step under random actions, with the resets that they bring about."""
     env.reset(seed=0)
     env.action_space.seed(0)
@@ -60,7 +62,9 @@ def step_seconds(env):
         if isinstance(env, gym.Env) and (terminated or truncated):
             env.reset()
 
-    return seconds(step)
+    for _ in range(30):
+        step()
+    return step
 
 
 def frame_seconds(env):
@@ -71,17 +75,20 @@ def frame_seconds(env):
 
 
 def stepping(plants):
-    row = table("Env", "make, ms", "step, µs", "wrapped", f"{ROWS} envs, ns a row", "wrapped", "frames a second")
-    row("Pendulum-v1", "", step_seconds(gym.make("Pendulum-v1")) * 1e6, "", "", "", "")
-    row("CartPole-v1", "", "", "", step_seconds(gym.make_vec("CartPole-v1", ROWS)) / ROWS * 1e9, "", "")
+    row = table(
+        "Env", "make, ms", "step, µs", "Pendulum-v1's", "wrapped", f"{ROWS} envs, ns a row", "vector CartPole's",
+        "wrapped", "frames a second",
+    )  # fmt: skip
+    pendulum, cart_poles = gym.make("Pendulum-v1"), gym.make_vec("CartPole-v1", ROWS)
     for env_id, cbf in plants:
+        singles = gym.make(env_id), pendulum, safegym.CBFSafetyWrapper(gym.make(env_id), cbf)
+        wrapped = safegym.VectorCBFSafetyWrapper(gym.make_vec(env_id, ROWS), cbf)
+        vectors = gym.make_vec(env_id, ROWS), cart_poles, wrapped
         row(
             cbf.system.name,
             seconds(lambda env_id=env_id: gym.make(env_id), 0.05) * 1e3,
-            step_seconds(gym.make(env_id)) * 1e6,
-            step_seconds(safegym.CBFSafetyWrapper(gym.make(env_id), cbf)) * 1e6,
-            step_seconds(gym.make_vec(env_id, ROWS)) / ROWS * 1e9,
-            step_seconds(safegym.VectorCBFSafetyWrapper(gym.make_vec(env_id, ROWS), cbf)) / ROWS * 1e9,
+            *side_by_side([stepper(env) for env in singles]) * 1e6,
+            *side_by_side([stepper(env) for env in vectors]) / ROWS * 1e9,
             1 / frame_seconds(safegym.CBFSafetyWrapper(gym.make(env_id, render_mode="rgb_array"), cbf)),
         )
 
@@ -98,11 +105,14 @@ def jobs(cbf, size):
     )
     descent = Descent(cbf, Recipe(train={"focus": 0.5, "learning_rate": 1e-30}), 10**9)
     settings = {method: Search(method=method, steps=30, step=0.05, lookahead=0.3) for method in SEARCHES}
+    envs = safegym.SystemVectorEnv(system, num_envs=size)
     return {
+        "vector step": stepper(envs),
+        "filter": lambda: safety(x, u),
         "admits": lambda: safety.admits(x),
         "CBFLayer and backward": lambda: layer(states, controls).sum().backward(),
         "training step": lambda: descent.run(labelled, None, 1, size, torch.Generator()),
-        "validation": lambda: validate(cbf, cbf.tuning.horizon, cbf.tuning.dt / 2, size // 4, rng),
+        "validation": lambda: validate(cbf, rng, size // 4),
     } | {method: lambda method=method: search(system, states[: size // 10], settings[method]) for method in SEARCHES}
 
 
@@ -133,19 +143,16 @@ def peak_bytes(call):
 def growth(cbf, size=ROWS):
     row = table(f"{cbf.system.name}, {10 * size} states against {size}", "time, ×", "memory, ×")
     for (name, small), large in zip(jobs(cbf, size).items(), jobs(cbf, 10 * size).values(), strict=True):
-        row(name, seconds(large, 0.01) / seconds(small, 0.01), float(peak_bytes(large) / peak_bytes(small)))
+        times = side_by_side([small, large])
+        row(name, times[1] / times[0], float(peak_bytes(large) / peak_bytes(small)))
 
 
-def ppo_overhead(names, steps=8192):
+def ppo_overhead(plants):
     from stable_baselines3 import PPO
 
     row = table("PPO with its default settings", "steps a second", "wrapped", "slower by")
-    for name in names:
-        rates = []
-        for wrap in (lambda env: env, safegym.CBFSafetyWrapper):
-            model = PPO("MlpPolicy", wrap(gym.make(f"safegym/{name}-v0")), seed=0)
-            model.learn(1)
-            started = time.perf_counter()
-            model.learn(steps)
-            rates.append(steps / (time.perf_counter() - started))
-        row(name, *rates, f"{rates[0] / rates[1] - 1:.0%}")
+    for env_id, cbf in plants:
+        envs = gym.make(env_id), safegym.CBFSafetyWrapper(gym.make(env_id), cbf)
+        models = [PPO("MlpPolicy", env, seed=0) for env in envs]
+        bare, wrapped = side_by_side([partial(model.learn, 1, reset_num_timesteps=False) for model in models])
+        row(cbf.system.name, models[0].n_steps / bare, models[0].n_steps / wrapped, f"{wrapped / bare - 1:.0%}")

@@ -4,18 +4,19 @@ import contextlib
 import io
 import os
 import warnings
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import torch
-from timing import latencies, seconds, table
+from timing import latencies, side_by_side, table
 
 import safegym
 from safegym.agents.hostile import RandomAgent
 from safegym.filters import solve_qp
 from safegym.systems import executors
 
-ROWS = 4096
+ROWS, SINGLES = 4096, 500
 
 
 def cbfpy_filters(cbf):
@@ -60,7 +61,7 @@ def cbfpy_filters(cbf):
             return -2 * weights * u_des
 
     for backend in ("qpax", "elastiqp"):
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
             peer = cbfpy.CBF.from_config(
                 Config(len(system.states), len(system.controls), limits.low, limits.high, backend=backend)
             )
@@ -69,9 +70,9 @@ def cbfpy_filters(cbf):
         yield (lambda x, u, one=one: np.asarray(one(x, u))), (lambda x, u, many=many: np.asarray(many(x, u)))
 
 
-def held_random_episodes(name, steps=200, envs=64):
+def held_random_episodes(env_id, cbf, steps=200, envs=64):
     """The states and wanted controls of filtered episodes, with controls held for about 1 s."""
-    wrapped = safegym.VectorCBFSafetyWrapper(gym.make_vec(f"safegym/{name}-v0", envs, autoreset_mode="SameStep"))
+    wrapped = safegym.VectorCBFSafetyWrapper(gym.make_vec(env_id, envs, autoreset_mode="SameStep"), cbf)
     plant, seen = wrapped.unwrapped, []
     agent = RandomAgent(plant.system, np.random.default_rng(0), 1 / plant.dt)
     wrapped.reset(seed=0)
@@ -81,27 +82,30 @@ def held_random_episodes(name, steps=200, envs=64):
     return map(np.vstack, zip(*seen, strict=True))
 
 
-def filters(names):
+def filters(plants):
+    print("\nMicroseconds for each row. The ratios are to the faster of cbfpy's solvers.")
     row = table(
-        "System", "rows", "cbfpy, qpax", "cbfpy, elastiqp", "plain QP", "default", "99th percentile", "worst",
-        "times faster than the faster cbfpy: plain, default",
+        "System", "rows", "cbfpy, qpax", "cbfpy, elastiqp", "plain QP", "default", "plain, times faster",
+        "default, times faster", "99th percentile", "worst", "worst when UNSAFE", "period",
     )  # fmt: skip
-    for name in names:
-        cbf, (x, u) = safegym.load_cbf(name), held_random_episodes(name)
-        chosen = np.random.default_rng(0).permutation(len(x))[:ROWS]
+    for env_id, cbf in plants:
+        rng, (x, u) = np.random.default_rng(0), held_random_episodes(env_id, cbf)
+        chosen = rng.permutation(len(x))[:ROWS]
         x, u = x[chosen], u[chosen]
-        calls = list(zip(x, u, strict=True))
         plain, default = safegym.SafetyFilter(cbf, verify=False), safegym.SafetyFilter(cbf)
-        peers = list(cbfpy_filters(cbf))
-        gap = np.abs(cbf.system.control_set.half_range**-1 * (peers[1][1](x, u) - plain(x, u).control)).max(1)
+        ones, manys = zip(*cbfpy_filters(cbf), (plain, plain), (default, default), strict=True)
+        gap = np.abs((manys[1](x, u) - plain(x, u).control) / cbf.system.control_set.half_range).max(1)
         if np.quantile(gap, 0.9) > 0.02:
-            raise SystemExit(f"{name}: cbfpy's controls differ from ours, so the comparison would not be fair")
+            raise SystemExit(f"{env_id}: cbfpy's controls differ from ours, so the comparison would not be fair")
+
+        calls, anywhere = list(zip(x, u, strict=True)), cbf.system.region.sample(ROWS, rng)
+        lost = [(state, u[0]) for state in anywhere[~default.admits(anywhere)][:300]]
         times = latencies(default, calls) * 1e6
-        one = [latencies(call, calls).mean() * 1e6 for call in (peers[0][0], peers[1][0], plain)] + [times.mean()]
-        batched = (peers[0][1], peers[1][1], plain, default)
-        many = [seconds(lambda call=call, x=x, u=u: call(x, u)) / ROWS * 1e6 for call in batched]
-        for rows, figures, tail in ((1, one, (np.quantile(times, 0.99), times.max())), (ROWS, many, ("", ""))):
-            row(name, rows, *figures, *tail, ", ".join(f"{min(figures[:2]) / ours:.1f}" for ours in figures[2:]))
+        tail = np.quantile(times, 0.99), times.max(), latencies(default, lost).max() * 1e6, default.dt * 1e6
+        singly = side_by_side([partial(latencies, call, calls[:SINGLES]) for call in ones]) / SINGLES * 1e6
+        batched = side_by_side([partial(call, x, u) for call in manys]) / ROWS * 1e6
+        for rows, figures, more in ((1, singly, tail), (ROWS, batched, [""] * len(tail))):
+            row(cbf.system.name, rows, *figures, *(figures[:2].min() / figures[2:]), *more)
 
 
 def differentiable_qp(controls=4):
@@ -115,6 +119,11 @@ def differentiable_qp(controls=4):
     for batch in (1, 256, ROWS):
         u, slopes = torch.rand(2, batch, controls, generator=torch.Generator().manual_seed(0)) * 2 - 1
         arguments = [part.requires_grad_() for part in (u, slopes, -0.3 * slopes.abs().sum(1))]
-        theirs = seconds(lambda arguments=arguments: layer(*arguments)[0].sum().backward(), 1.0)
-        ours = seconds(lambda arguments=arguments: solve_qp(*arguments, -1.0, 1.0).sum().backward())
+        theirs, ours = side_by_side(
+            [
+                lambda arguments=arguments: layer(*arguments)[0].sum().backward(),
+                lambda arguments=arguments: solve_qp(*arguments, -1.0, 1.0).sum().backward(),
+            ],
+            budget=2.0,
+        )
         row(batch, theirs * 1e3, ours * 1e3, theirs / ours)

@@ -36,14 +36,15 @@ parser.add_argument("sections", nargs="*", metavar="SECTION", help="start, step,
 parser.add_argument("--systems", nargs="+", choices=registry.NAMES, metavar="NAME")
 args = parser.parse_args()
 names, few = tuple(args.systems or registry.BENCHMARK), args.systems or ["InvertedPendulum", "Quadrotor"]
+every = functools.partial(plants, names, not args.systems)
 sections = {
-    "start": lambda: interfaces.start_up(few),
-    "step": lambda: interfaces.stepping(plants(names, not args.systems)),
-    "filter": lambda: peers.filters(names),
+    "start": lambda: interfaces.start_up(names, few),
+    "step": lambda: interfaces.stepping(every()),
+    "filter": lambda: peers.filters(every()),
     "qp": peers.differentiable_qp,
-    "learn": lambda: interfaces.learning(plants(names, not args.systems)),
+    "learn": lambda: interfaces.learning(every()),
     "growth": lambda: interfaces.growth(safegym.load_cbf(few[-1])),
-    "ppo": lambda: interfaces.ppo_overhead(few),
+    "ppo": lambda: interfaces.ppo_overhead(every()),
 }
 if unknown := set(args.sections) - sections.keys():
     parser.error(f"unknown section {unknown.pop()}")

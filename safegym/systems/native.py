@@ -45,7 +45,10 @@ def _compiled_sources() -> str:
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compiled code that Python calls."""
+    """Compiled code that Python calls.
+
+    Call it with one set of types only: two processes that cache different ones at once can mix their files up.
+    """
     function.__qualname__ += f"_{_compiled_sources()}"
     return _njit(function, cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 

@@ -22,14 +22,15 @@ _LEVEL_FACTOR = 1.4
 """The check trusts V only at this multiple of the highest level at which a state was seen to be lost."""
 _LEAST_TRUST = 0.28
 """Dwelling may lower the level only this far, since few of the states found are of the kind that would dwell."""
-_SEEDS, _CLIMBERS, _NEIGHBOURS = 12_000, 60, 2000
-_CLIMBS, _CLIMBS_BEYOND_RESCUE = 3, 8
+_SEEDS, _CLIMBERS, _NEIGHBOURS = 12_000, 40, 1200
+_SHORT_CLIMB, _LONG_CLIMB = 3, 12
+_STATES_FOR_EACH_SEARCH = 3
+"""A climb settles on one of V's errors. A larger system has more of them, so several run apart."""
 _RESCUE_PERIODS = 4
 
 
-def _climb(cbf: CBF, sampler: Sampler, x: Tensor, keep_lost: Callable[[Tensor], Tensor], climbs: int) -> Tensor:
-    """The lost ones among the states, and among ever nearer neighbours of those with the highest V."""
-    lost = keep_lost(x[values(cbf, x) > 0])
+def _climb(cbf: CBF, sampler: Sampler, lost: Tensor, keep_lost: Callable[[Tensor], Tensor], climbs: int) -> Tensor:
+    """The lost states, and more of ever higher V, found among the neighbours of the highest so far."""
     for _ in range(climbs if len(lost) else 0):
         highest = values(cbf, lost).topk(min(_CLIMBERS, len(lost)))
         x = sampler.around(lost[highest.indices], _NEIGHBOURS, most=0.05)
@@ -41,8 +42,8 @@ def _climb(cbf: CBF, sampler: Sampler, x: Tensor, keep_lost: Callable[[Tensor], 
 def _lost_states(cbf: CBF, sampler: Sampler) -> Floats:
     """States with V > 0 from which the backup policy violates.
 
-    A long search among them ends on ridges of V, where the policy cannot choose a side but any brief push saves the
-    plant, as the filter's recovery does. So the search goes on only among the states that no such push saves.
+    A long climb among them ends on ridges of V, where the policy cannot choose a side but any brief push saves the
+    plant, as the filter's recovery does. So of its states, only those count that no such push saves.
     """
     tuning, stepping = cbf.tuning, cbf.system.stepping(cbf.tuning.dt)
     guard = build_guard(cbf, tuning, tuning.dt, True)
@@ -60,8 +61,14 @@ def _lost_states(cbf: CBF, sampler: Sampler) -> Floats:
         return x
 
     x = sampler.first(_SEEDS)
-    lost = _climb(cbf, sampler, torch.cat([x, sampler.pushed(x, stepping, tuning.horizon)]), by_backup, _CLIMBS)
-    lost = torch.cat([lost, _climb(cbf, sampler, lost, beyond_rescue, _CLIMBS_BEYOND_RESCUE)])
+    x = torch.cat([x, sampler.pushed(x, stepping, tuning.horizon)])
+    x, found = x[values(cbf, x) > 0], []
+    searches = max(1, len(cbf.system.states) // _STATES_FOR_EACH_SEARCH)
+    for part in range(searches):
+        near = _climb(cbf, sampler, by_backup(x[part::searches]), by_backup, _SHORT_CLIMB)
+        far = _climb(cbf, sampler, near, by_backup, _LONG_CLIMB)
+        found += [near, _climb(cbf, sampler, beyond_rescue(far), beyond_rescue, _SHORT_CLIMB)]
+    lost = torch.cat(found)
     return np.ascontiguousarray(lost.double().cpu().numpy())
 
 

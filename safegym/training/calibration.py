@@ -21,6 +21,7 @@ _LADDER = (
     (0.2, 0.08, None),
     (0.3, 0.15, None),
     (0.45, 0.25, None),
+    (0.7, 0.35, None),
     # Where V is rough, a rollout can pass by luck, which the least model error undoes. A floor keeps clear of those.
     (0.45, 0.25, 0.1),
     (0.7, 0.35, 0.35),

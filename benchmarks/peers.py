@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import warnings
 from functools import partial
 
@@ -21,10 +20,10 @@ ROWS, SINGLES = 4096, 500
 
 def cbfpy_filters(cbf):
     """cbfpy's filter for one state and for a batch, with each of its QP solvers, under its advised settings."""
-    os.environ.setdefault("JAX_ENABLE_X64", "1")
     import jax
     import jax.numpy as jnp
 
+    jax.config.update("jax_enable_x64", True)
     with warnings.catch_warnings(action="ignore"):
         import cbfpy
 

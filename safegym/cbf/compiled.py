@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safegym.cbf.frozen import AnyCBF, Singles
 from safegym.cbf.lanes import WIDTH, load, rint, splat, store, total
 from safegym.systems import native
-from safegym.systems.native import Floats, allocating, call, inner, kernel
+from safegym.systems.native import Floats, allocating, call, inlined, inner, kernel
 from safegym.systems.scalar import logaddexp
 from safegym.systems.threads import over_rows
 
@@ -85,10 +85,9 @@ def _aligned(count: int) -> Singles:
     return memory[start : start + count]
 
 
-@allocating
-def new_readings(barrier: Barrier, count: int, controls: int) -> Readings:
-    work = _aligned(min(count, _GROUP) * barrier.room)
-    return Readings(np.empty(count), np.empty(count), np.empty((count, controls)), np.empty(count), work)
+@inlined
+def new_work(barrier: Barrier, count: int) -> Singles:
+    return _aligned(min(count, _GROUP) * barrier.room)
 
 
 def _in_squared_turns(function: Any) -> tuple[float, ...]:
@@ -188,7 +187,7 @@ def evaluate(barrier: Barrier, states: Floats, rows: Rows, out: Readings) -> Non
 
 @kernel
 def _evaluate_rows(barrier: Barrier, states: Floats, values: Floats, drifts: Floats, gains: Floats) -> None:
-    work = _aligned(_GROUP * barrier.room)
+    work = new_work(barrier, len(states))
     evaluate(barrier, states, np.arange(len(states)), Readings(values, drifts, gains, np.empty(len(states)), work))
 
 

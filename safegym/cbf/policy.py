@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safegym.cbf.compiled import Barrier, Readings, Rows, compile_cbf, evaluate, new_readings
+from safegym.cbf.compiled import Barrier, Readings, Rows, compile_cbf, evaluate, new_work
 from safegym.cbf.frozen import AnyCBF
 from safegym.systems import native
 from safegym.systems.integrator import Stepping
@@ -56,18 +56,13 @@ def compile_policy(cbf: AnyCBF, stepping: Stepping, reserve: float) -> Policy:
 
 @allocating
 def new_walkers(policy: Policy, count: int, states: int) -> Walkers:
-    controls, lists = len(policy.center), np.empty((4, count), np.int64)
+    # Each allocation costs a single call a few per cent of its time.
+    x, u, scalars = np.empty((2, count, states)), np.empty((3, count, len(policy.center))), np.empty((4, count))
+    at = Readings(scalars[0], scalars[1], u[0], scalars[2], new_work(policy.barrier, count))
+    lists = np.empty((4, count), np.int64)
     for row in range(count):
         lists[EVERYONE, row], lists[COUNTS, row] = row, 0
-    return Walkers(
-        np.empty((count, states)),
-        new_readings(policy.barrier, count, controls),
-        np.empty(count),
-        np.empty((count, controls)),
-        np.empty((count, states)),
-        np.empty((count, controls)),
-        lists,
-    )
+    return Walkers(x[0], at, scalars[3], u[1], x[1], u[2], lists)
 
 
 @inner

@@ -5,4 +5,4 @@ plot: {at: {v: 1, w: -0.5}}
 when_maximal:
   network: {hidden: [96, 96, 96, 96, 96]}
   train: {weight_decay: 0.02}
-  refine: {rounds: 250, rollouts: 4000, step: 0.0125, revisits: 0.25, false_safe_cost: 8}
+  refine: {rounds: 250, rollouts: 4000, step: 0.0125, revisits: 0.25, false_safe_cost: 12}

@@ -5,9 +5,9 @@ import numpy as np
 from safegym.cbf.compiled import Rows
 from safegym.cbf.policy import EVERYONE, best_vertex, new_walkers, place
 from safegym.filters.check import Guard, check_backup, is_trusted, try_controls
-from safegym.filters.recovery import policy_control, recover
+from safegym.filters.recovery import AS_TRAINED, best_effort, policy_control
 from safegym.filters.status import FilterStatus
-from safegym.systems.native import Floats, inner, kernel
+from safegym.systems.native import Floats, copy, inner, kernel
 
 PASSED, CORRECTED, BACKUP, UNSAFE = map(int, FilterStatus)
 
@@ -72,8 +72,8 @@ def _differs(control: Floats, wanted: Floats) -> bool:
 
 
 @kernel
-def decide_rows(guard: Guard, states: Floats, wanted: Floats, controls: Floats, statuses: Rows, values: Floats) -> bool:
-    """Write each row's control, status and V, and return True; or return False if any input is bad."""
+def decide_rows(guard: Guard, states: Floats, wanted: Floats, controls: Floats, outcomes: Floats) -> bool:
+    """Write each row's control, and its status and V as its outcome. Return False instead if any input is bad."""
     count = len(states)
     # One walker checks each state, and a second the state that its control leads to.
     walkers, holds = new_walkers(guard.backup, 2 * count, states.shape[1]), np.empty(2 * count, np.bool_)
@@ -81,19 +81,22 @@ def decide_rows(guard: Guard, states: Floats, wanted: Floats, controls: Floats, 
     for row in range(count):
         if not _is_valid(guard.quaternion, states[row], wanted[row]):
             return False
-        values[row] = walkers.at.value[row]
-        offset = walkers.at.drift[row] + guard.alpha * (values[row] - guard.margin)
+        value = outcomes[row, 1] = walkers.at.value[row]
+        offset = walkers.at.drift[row] + guard.alpha * (value - guard.margin)
         feasible = _propose(guard, walkers.at.gains[row], offset, wanted[row], controls[row])
-        holds[row], holds[count + row] = feasible and values[row] > 0 and is_trusted(guard.trusted, states[row]), True
+        holds[row], holds[count + row] = feasible and value > 0 and is_trusted(guard.trusted, states[row]), True
     if guard.verify:
-        try_controls(guard, walkers, walkers.lists[EVERYONE][count:], states, values, controls)
+        try_controls(guard, walkers, walkers.lists[EVERYONE][count:], states, walkers.at.value, controls)
         check_backup(guard, walkers, holds)
     for row in range(count):
         admitted, accepted, state = holds[row], holds[count + row], states[row : row + 1]
-        if guard.verify and not admitted:
-            recover(guard, walkers, state, controls[row])
-        elif not accepted:
-            policy_control(guard, guard.backup.vertices, walkers, state, controls[row])
+        if guard.verify and not (admitted and accepted):
+            effort = AS_TRAINED if admitted else best_effort(guard, walkers, state)
+            if effort >= 0:
+                copy(guard.escapes[effort], controls[row])
+            else:
+                vertices = guard.backup.vertices if effort == AS_TRAINED else guard.vertices
+                policy_control(guard, vertices, walkers, state, controls[row])
         changed = (CORRECTED if accepted else BACKUP) if _differs(controls[row], wanted[row]) else PASSED
-        statuses[row] = changed if admitted else UNSAFE
+        outcomes[row, 0] = changed if admitted else UNSAFE
     return True

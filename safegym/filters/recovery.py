@@ -4,10 +4,12 @@ import numpy as np
 
 from safegym.cbf.policy import EVERYONE, Walkers, advance, hold, new_walkers, place
 from safegym.filters.check import Guard, is_trusted
-from safegym.systems.native import Floats, copy, inlined, inner, kernel
+from safegym.systems.native import Floats, inlined, kernel
+
+FULL_STRENGTH, AS_TRAINED = -2, -1
 
 
-@inner
+@inlined
 def policy_control(guard: Guard, vertices: Floats, walkers: Walkers, state: Floats, control: Floats) -> None:
     """Write the policy's control, chosen from these vertices, for a state (1, nx)."""
     place(guard.backup, walkers, state)
@@ -16,7 +18,7 @@ def policy_control(guard: Guard, vertices: Floats, walkers: Walkers, state: Floa
         control[j] = min(max(walkers.control[0, j], guard.limits[0, j]), guard.limits[1, j])
 
 
-@inner
+@inlined
 def _score(
     guard: Guard, walkers: Walkers, state: Floats, vertices: Floats, first: Floats, periods: int, to_beat: float
 ) -> tuple[float, bool]:
@@ -43,29 +45,22 @@ def _score(
 
 
 @inlined
-def recover(guard: Guard, walkers: Walkers, state: Floats, control: Floats) -> None:
-    """The best effort: of the policy at full strength and as trained, the one that loses least clearance.
+def best_effort(guard: Guard, walkers: Walkers, state: Floats) -> int:
+    """What loses least clearance: the policy at `FULL_STRENGTH` or `AS_TRAINED`, or the index of an escape vertex.
 
-    If both violate, they compete with holding a vertex first: briefly, since model error leaves the plant next to
-    states that the policy can save; or throughout, since V is least accurate far outside its set.
+    Only if both policies violate do they compete with holding a vertex first: briefly, since model error leaves the
+    plant next to states that the policy can save; or throughout, since V is least accurate far outside its set.
     """
-    trained, at_once = guard.backup.vertices, np.int64(0)
-    best, violates = _score(guard, walkers, state, guard.vertices, control, at_once, -np.inf)
-    vertices, chosen = guard.vertices, -1
-    if best != 0:
-        score, also_violates = _score(guard, walkers, state, trained, control, at_once, best)
+    chosen, best, violates, count = FULL_STRENGTH, -np.inf, True, len(guard.escapes)
+    for attempt in range(FULL_STRENGTH, 3 * count):
+        if best == 0 or (attempt >= 0 and not violates):
+            break
+        vertices = guard.vertices if attempt == FULL_STRENGTH else guard.backup.vertices
+        periods = 0 if attempt < 0 else (1, 4, guard.steps)[attempt // count]
+        score, also_violates = _score(guard, walkers, state, vertices, guard.escapes[attempt % count], periods, best)
         if score > best:
-            vertices, best, violates = trained, score, also_violates
-    for periods in (1, 4, guard.steps):
-        for index in range(len(guard.escapes)):
-            if violates:
-                score, also_violates = _score(guard, walkers, state, trained, guard.escapes[index], periods, best)
-                if score > best:
-                    chosen, best, violates = index, score, also_violates
-    if chosen < 0:
-        policy_control(guard, vertices, walkers, state, control)
-    else:
-        copy(guard.escapes[chosen], control)
+            chosen, best, violates = attempt if attempt < 0 else attempt % count, score, also_violates
+    return chosen
 
 
 @kernel

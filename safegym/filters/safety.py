@@ -20,7 +20,7 @@ from safegym.systems.native import Floats
 from safegym.systems.system import System, check_period
 from safegym.systems.threads import over_rows
 
-_STATUSES = tuple(FilterStatus)
+_STATUSES = {float(status): status for status in FilterStatus}
 
 
 class SafetyFilter:
@@ -64,14 +64,14 @@ class SafetyFilter:
         self._in_one_kernel = len(self.cbfs) == 1 and self.system.control_set.is_box
         self._build()
 
+    @native.compiling()
     def _build(self) -> None:
         self._guards: list[Guard] = [
             build_guard(member, tuning, self.dt, self.verify)
             for member, tuning in zip(self.cbfs, self.tunings, strict=True)
         ]
         # Called directly, the compiled function skips numba's type dispatch, which takes longer than the filter.
-        rows, columns = numba.float64[:, ::1], (numba.int64[::1], numba.float64[::1])
-        self._decide_rows = decide_rows.compile((numba.typeof(self._guards[0]), rows, rows, rows, *columns))
+        self._decide_rows = decide_rows.compile((numba.typeof(self._guards[0]), *[numba.float64[:, ::1]] * 4))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_guards", "_decide_rows")}
@@ -84,39 +84,37 @@ class SafetyFilter:
         """Filter one control (nu,) at one state (nx,), or a batch of each, in physical units."""
         state, wanted = np.ascontiguousarray(x, float), np.ascontiguousarray(u, float)
         if self._in_one_kernel and (state.shape, wanted.shape) == self._shapes:
-            control, status, value = np.empty(len(wanted)), np.empty(1, np.int64), np.empty(1)
-            if not self._decide_rows(self._guards[0], state[None], wanted[None], control[None], status, value):
+            control, outcome = np.empty(wanted.shape), np.empty((1, 2))
+            if not self._decide_rows(self._guards[0], state[None], wanted[None], control[None], outcome):
                 self._check_values(state, wanted)
-            return FilterResult(control, _STATUSES[status.item()], value.item())
+            return FilterResult(control, _STATUSES[outcome.item(0)], outcome.item(1))
 
         expected = self._check_shapes(state, wanted)
-        controls, statuses, values = self._filter_rows(
-            state.reshape(-1, state.shape[-1]), wanted.reshape(-1, expected[-1])
-        )
+        controls, outcomes = self._filter_rows(state.reshape(-1, state.shape[-1]), wanted.reshape(-1, expected[-1]))
         if state.ndim == 1:
-            return FilterResult(controls[0], _STATUSES[statuses[0]], float(values[0]))
-        return FilterResult(controls.reshape(expected), statuses.reshape(expected[:-1]), values.reshape(expected[:-1]))
+            return FilterResult(controls[0], _STATUSES[outcomes.item(0)], outcomes.item(1))
+        statuses, values = outcomes.T.reshape(2, *expected[:-1])
+        return FilterResult(controls.reshape(expected), statuses.astype(np.int64), values.copy())
 
-    def _filter_rows(self, states: Floats, wanted: Floats) -> tuple[Floats, Any, Floats]:
-        guard, limits = self._guards[0], self.system.control_set
-        controls, statuses, values = np.empty_like(wanted), np.empty(len(states), np.int64), np.empty(len(states))
+    def _filter_rows(self, states: Floats, wanted: Floats) -> tuple[Floats, Floats]:
+        """The controls, and each row's status and V side by side."""
+        guards, limits = self._guards, self.system.control_set
+        controls, outcomes = np.empty_like(wanted), np.empty((len(states), 2))
         if not self._in_one_kernel:
             self._check_values(states, wanted)
-        if len(self._guards) > 1:
+        if len(guards) > 1:
             for row, (x, u) in enumerate(zip(states, wanted, strict=True)):
-                controls[row], statuses[row], values[row] = general.decide(
-                    limits, self._guards, [x] * len(self._guards), u
-                )
-            return controls, statuses, values
+                controls[row], *outcomes[row] = general.decide(limits, guards, [x] * len(guards), u)
+            return controls, outcomes
         if not limits.is_box:
-            controls = general.propose(limits, guard, states, wanted)
+            controls = general.propose(limits, guards[0], states, wanted)
 
         def decide(rows: slice) -> None:
-            if not self._decide_rows(guard, states[rows], wanted[rows], controls[rows], statuses[rows], values[rows]):
+            if not self._decide_rows(guards[0], states[rows], wanted[rows], controls[rows], outcomes[rows]):
                 self._check_values(states[rows], wanted[rows])
 
         over_rows(decide, len(states), 32 if self.verify else 512)
-        return controls, statuses, values
+        return controls, outcomes
 
     def _check_shapes(self, state: Floats, wanted: Floats) -> tuple[int, ...]:
         self.system.region.check_shape(state)

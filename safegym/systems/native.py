@@ -4,14 +4,16 @@ Each system yields a few small C functions. The kernels that step, roll out and 
 so those kernels are compiled once for all systems.
 """
 
+import contextlib
 import functools
+import gc
 import hashlib
 import importlib.util
 import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -66,6 +68,18 @@ def inner(function: Callable[..., Any]) -> Any:
 def inlined(function: Callable[..., Any]) -> Any:
     """Code that is compiled only as part of its callers. Every level of `inner` compiles all below it once more."""
     return _njit(function, inline="always")
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Pause the garbage collector, whose passes over the compiler's many objects take an eighth of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 _DOUBLES, _SINGLES = types.CPointer(types.float64), types.CPointer(types.float32)

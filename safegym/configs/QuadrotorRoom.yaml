@@ -1,4 +1,4 @@
 horizon: 4
 plot: {at: {vx: 1.5}}
 refine: {rounds: 500, steps: 100, rollouts: 2500}
-validation: {floor: false}  # a floor on V would cut the admitted set from 20% of the domain to 9%
+validation: {floor: false}  # a floor on V would halve the admitted set

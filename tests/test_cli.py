@@ -13,7 +13,7 @@ from safegym.training import calibration, config, trainer
 from safegym.training.closed_loop import ClosedLoop
 
 SMALL = ["train.steps=60", "search.labels=500", "refine.rounds=2", "refine.steps=30", "refine.rollouts=200"]
-SMALL += ["validation.samples=200", "validation.episodes=3", "validation.step=0.05"]
+SMALL += ["network.beta=10", "validation.samples=200", "validation.episodes=3", "validation.step=0.05"]
 ROBOTS = Path(__file__).with_name("robots.py")
 
 

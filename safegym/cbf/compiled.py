@@ -5,16 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
-from numpy.typing import NDArray
 
 from safegym.cbf.frozen import AnyCBF, Singles
 from safegym.cbf.lanes import WIDTH, load, rint, splat, store, total
 from safegym.systems import native
-from safegym.systems.native import Floats, allocating, call, inlined, inner, kernel
+from safegym.systems.native import Floats, Rows, call, inner, kernel
 from safegym.systems.scalar import logaddexp
 from safegym.systems.threads import over_rows
 
-Rows = NDArray[np.int64]
 _GROUP = 8
 """States that pass through the network together, so that each block of weights is fetched once for all of them."""
 _LINE = 16
@@ -30,7 +28,7 @@ class Barrier(NamedTuple):
     differentiate: int
     weights: Singles
     """Every weight, in the order in which `evaluate` reads them."""
-    widths: NDArray[np.int64]
+    widths: Rows
     """The padded sizes of the input and of each hidden layer."""
     room: int
     """The work memory of one state."""
@@ -71,23 +69,22 @@ def compile_cbf(source: AnyCBF) -> Barrier:
         backward.insert(0, _blocks(turns.T * math.tau))
         widths.append(len(turns))
     packed = np.concatenate([*forward, _padded(last_weight[0], WIDTH), _padded(last_bias, WIDTH), *backward])
-    weights = _aligned.py_func(len(packed))
+    weights = _aligned(len(packed))
     weights[:] = packed
     encode, differentiate = (native.address(cbf.system.equations, name) for name in ("encode", "differentiate"))
     room = -(-widths[0] // WIDTH) * WIDTH + 2 * sum(widths[1:])
     return Barrier(encode, differentiate, weights, np.array(widths), room, float(cbf.scale), float(cbf.beta))
 
 
-@allocating
 def _aligned(count: int) -> Singles:
     memory = np.empty(count + _LINE, np.float32)
-    start = -np.int64(memory.ctypes.data) // 4 % _LINE
+    start = -memory.ctypes.data // 4 % _LINE
     return memory[start : start + count]
 
 
-@inlined
-def new_work(barrier: Barrier, count: int) -> Singles:
-    return _aligned(min(count, _GROUP) * barrier.room)
+def new_readings(barrier: Barrier, count: int, controls: int) -> Readings:
+    value, drift, c = np.empty(count), np.empty(count), np.empty(count)
+    return Readings(value, drift, np.empty((count, controls)), c, _aligned(min(count, _GROUP) * barrier.room))
 
 
 def _in_squared_turns(function: Any) -> tuple[float, ...]:
@@ -186,18 +183,20 @@ def evaluate(barrier: Barrier, states: Floats, rows: Rows, out: Readings) -> Non
 
 
 @kernel
-def _evaluate_rows(barrier: Barrier, states: Floats, values: Floats, drifts: Floats, gains: Floats) -> None:
-    work = new_work(barrier, len(states))
-    evaluate(barrier, states, np.arange(len(states)), Readings(values, drifts, gains, np.empty(len(states)), work))
+def _evaluate_rows(barrier: Barrier, states: Floats, rows: Rows, out: Readings) -> None:
+    evaluate(barrier, states, rows, out)
 
 
 def lie(barrier: Barrier, states: Floats, controls: int) -> tuple[Floats, Floats, Floats]:
     """V (N,), L_fV (N,) and L_gV (N, controls) at C-ordered float64 states."""
-    values, drifts, gains = np.empty(len(states)), np.empty(len(states)), np.empty((len(states), controls))
-    over_rows(
-        lambda rows: _evaluate_rows(barrier, states[rows], values[rows], drifts[rows], gains[rows]), len(states), 1024
-    )
-    return values, drifts, gains
+    out, every = new_readings(barrier, len(states), controls), np.arange(len(states))
+
+    def read(rows: slice) -> None:
+        own = out._replace(work=_aligned(len(out.work))) if rows.start else out
+        _evaluate_rows(barrier, states, every[rows], own)
+
+    over_rows(read, len(states), 1024)
+    return out.value, out.drift, out.gains
 
 
 def value(barrier: Barrier, states: Floats) -> Floats:

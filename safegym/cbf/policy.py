@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safegym.cbf.compiled import Barrier, Readings, Rows, compile_cbf, evaluate, new_work
+from safegym.cbf.compiled import Barrier, Readings, compile_cbf, evaluate, new_readings
 from safegym.cbf.frozen import AnyCBF
 from safegym.systems import native
 from safegym.systems.integrator import Stepping
-from safegym.systems.native import Floats, allocating, call, copy, inner
+from safegym.systems.native import Flags, Floats, Rows, call, copy, inner
 
 EVERYONE, GOING, AGAIN, COUNTS = range(4)
 """The rows of `Walkers.lists`."""
@@ -40,6 +40,8 @@ class Walkers(NamedTuple):
     previous_gains: Floats
     lists: Rows
     """All rows; and room for those still going, for those that take a period again, and for a count in each."""
+    holds: Flags
+    """Room for each rollout's verdict."""
 
 
 def is_damped(stepping: Stepping) -> bool:
@@ -54,15 +56,12 @@ def compile_policy(cbf: AnyCBF, stepping: Stepping, reserve: float) -> Policy:
     return Policy(compile_cbf(cbf), vertices, center, controls.is_box, is_damped(stepping), hold, *timing)
 
 
-@allocating
 def new_walkers(policy: Policy, count: int, states: int) -> Walkers:
-    # Each allocation costs a single call a few per cent of its time.
-    x, u, scalars = np.empty((2, count, states)), np.empty((3, count, len(policy.center))), np.empty((4, count))
-    at = Readings(scalars[0], scalars[1], u[0], scalars[2], new_work(policy.barrier, count))
-    lists = np.empty((4, count), np.int64)
-    for row in range(count):
-        lists[EVERYONE, row], lists[COUNTS, row] = row, 0
-    return Walkers(x[0], at, scalars[3], u[1], x[1], u[2], lists)
+    x, u = (count, states), (count, len(policy.center))
+    lists, at = np.arange(count)[None].repeat(4, 0), new_readings(policy.barrier, *u)
+    return Walkers(
+        np.empty(x), at, np.empty(count), np.empty(u), np.empty(x), np.empty(u), lists, np.empty(count, bool)
+    )
 
 
 @inner

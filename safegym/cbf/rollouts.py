@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safegym.cbf.compiled import Rows
 from safegym.cbf.frozen import Singles
 from safegym.cbf.network import CBF
-from safegym.cbf.policy import Policy, advance, compile_policy, is_damped, new_walkers, place
+from safegym.cbf.policy import GOING, Policy, Walkers, advance, compile_policy, is_damped, new_walkers, place
 from safegym.systems import executors
 from safegym.systems.integrator import Stepping
-from safegym.systems.native import Floats, copy, kernel
+from safegym.systems.native import Floats, Rows, copy, kernel
 from safegym.systems.scalar import minimum
 from safegym.systems.threads import over_rows
 
@@ -20,6 +19,8 @@ from safegym.systems.threads import over_rows
 @kernel
 def _roll_rows(
     policy: Policy,
+    walkers: Walkers,
+    lowest: Floats,
     starts: Floats,
     floor: float,
     escape: float,
@@ -28,10 +29,9 @@ def _roll_rows(
     values: Singles,
     marked: Floats,
 ) -> None:
-    walkers = new_walkers(policy, len(starts), starts.shape[1])
-    going, least, value = np.arange(len(starts)), walkers.least, walkers.at.value
+    going, least, value, mark = walkers.lists[GOING], walkers.least, walkers.at.value, 0
     place(policy, walkers, starts)
-    lowest, mark = least.copy(), 0
+    copy(least, lowest)
     for step in range(clearances.shape[1]):
         if mark < len(marks) and step == marks[mark]:
             for row in range(len(starts)):
@@ -81,9 +81,12 @@ def roll_out(
         return roll_out_in_torch(cbf, starts, stepping, steps, reserve, floor, marks)
     policy, x, at = compile_policy(cbf, stepping, reserve), starts.double().contiguous().numpy(), np.array(marks, int)
     results = *np.empty((2, len(x), steps), np.float32), np.empty((len(x), len(marks), x.shape[1]))
-    over_rows(
-        lambda rows: _roll_rows(policy, x[rows], floor, escape, at, *(part[rows] for part in results)), len(x), 16
-    )
+
+    def roll(rows: slice) -> None:
+        walkers, lowest = new_walkers(policy, *x[rows].shape), np.empty(len(x[rows]))
+        _roll_rows(policy, walkers, lowest, x[rows], floor, escape, at, *(part[rows] for part in results))
+
+    over_rows(roll, len(x), 16)
     return Rollouts(*(torch.from_numpy(part).to(starts.dtype) for part in results))
 
 

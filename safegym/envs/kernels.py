@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from safegym.systems.native import Floats, call, inner, kernel
+from safegym.systems.native import Floats, Rows, call, inner, kernel
 
 LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC = range(6)
 """The rows of the state table."""
@@ -43,13 +43,13 @@ def step_rows(
     limits: Floats,
     goals: Floats,
     steps_per_goal: int,
-    elapsed: NDArray[np.int64],
+    elapsed: Rows,
     states: Floats,
     actions: Floats,
     outcome: Floats,
+    control: Floats,
 ) -> None:
-    """Step the rows whose `elapsed` is not negative."""
-    control = np.empty(actions.shape[1])
+    """Step the rows whose `elapsed` is not negative. `control` is room for one."""
     for row in range(len(states)):
         if elapsed[row] < 0:
             continue
@@ -67,24 +67,20 @@ def step_rows(
 
 
 @kernel
-def plan_rewards(
-    hold: int, period: float, repeats: int, table: Floats, goal: Floats, start: Floats, plans: Floats
-) -> Floats:
-    totals, x = np.zeros(len(plans)), start.copy()
+def add_plan_rewards(
+    hold: int, period: float, repeats: int, table: Floats, goal: Floats, states: Floats, plans: Floats, totals: Floats
+) -> None:
     for row in range(len(plans)):
-        x[:] = start
+        x = states[row]
         for step in range(plans.shape[1] * repeats):
             call(hold, (x, plans[row, step // repeats], period, 1))
             if _is_outside(table, x):
                 break
             totals[row] += _reward(table, goal, x)
-    return totals
 
 
 @kernel
-def observe(table: Floats, states: Floats) -> NDArray[np.float32]:
-    observations = np.empty(states.shape, np.float32)
+def observe(table: Floats, states: Floats, observations: NDArray[np.float32]) -> None:
     for row in range(len(states)):
         for i in range(states.shape[1]):
             observations[row, i] = min(max(states[row, i], table[LOW, i]), table[HIGH, i])
-    return observations

@@ -13,7 +13,7 @@ from safegym.envs import kernels
 from safegym.envs.catalog import TASKS
 from safegym.envs.task import Task
 from safegym.systems import native, registry
-from safegym.systems.native import Floats
+from safegym.systems.native import Floats, Rows
 from safegym.systems.system import System
 from safegym.systems.threads import over_rows
 
@@ -88,9 +88,10 @@ class Simulation:
         """The goal after so many steps, as a state in which only `goal_states` count."""
         return self.goals[np.maximum(elapsed, 0) // self.steps_per_goal % len(self.goals)]
 
-    def observe(self, states: Floats, elapsed: NDArray[np.int64]) -> NDArray[np.float32]:
+    def observe(self, states: Floats, elapsed: Rows) -> NDArray[np.float32]:
         """The states, clipped to the domain, which only an episode's last state can leave; then any waypoint."""
-        observations = kernels.observe(self._states, states)
+        observations = np.empty(states.shape, np.float32)
+        kernels.observe(self._states, states, observations)
         if len(self.goals) == 1:
             return observations
         return np.hstack([observations, self.goal(elapsed)[:, self.goal_states]], dtype=np.float32)
@@ -105,17 +106,19 @@ class Simulation:
         tables = self._states, self._controls, self.goals, self.steps_per_goal
         return functools.partial(kernels.step_rows, self._hold, self.stepping.period, self.stepping.substeps, *tables)
 
-    def step(self, states: Floats, elapsed: NDArray[np.int64], actions: Floats) -> Floats:
+    def step(self, states: Floats, elapsed: Rows, actions: Floats) -> Floats:
         """Advance in place the rows whose `elapsed` is not negative, and return the outcome, (4, N)."""
         if not np.isfinite(actions).all() and (bad := ~np.isfinite(actions).all(1) & (elapsed >= 0)).any():
             raise ValueError(f"the action is not finite: {actions[bad][0]}")
         applied, outcome = self._allowed(actions), np.zeros((len(states), 4))
-        over_rows(
-            lambda rows: self._step_rows(elapsed[rows], states[rows], applied[rows], outcome[rows]), len(states), 1024
-        )
+
+        def step(rows: slice) -> None:
+            self._step_rows(elapsed[rows], states[rows], applied[rows], outcome[rows], np.empty(self.offset.shape))
+
+        over_rows(step, len(states), 1024)
         return outcome.T.copy()
 
-    def step_one(self, states: Floats, elapsed: NDArray[np.int64], action: ArrayLike) -> tuple[Floats, list[float]]:
+    def step_one(self, states: Floats, elapsed: Rows, action: ArrayLike) -> tuple[Floats, list[float]]:
         """`step` for a single row. Return the action as it was read, and the outcome."""
         values, shape, outcome = np.array(action, dtype=float, ndmin=1), self.offset.shape, np.empty((1, 4))
         if values.shape != shape:
@@ -124,14 +127,16 @@ class Simulation:
             raise ValueError(f"the action is not finite: {values}")
         if elapsed[0] < 0:
             raise gym.error.ResetNeeded("call reset before step")
-        self._step_rows(elapsed, states, self._allowed(values[None]), outcome)
+        self._step_rows(elapsed, states, self._allowed(values[None]), outcome, np.empty(shape))
         return values, outcome.tolist()[0]
 
     def plan_rewards(self, start: Floats, elapsed: int, plans: Floats, seconds: float) -> Floats:
         """The reward that each plan (N, knots, nu) collects until it leaves the domain, with no regard for c."""
         repeats = math.ceil(seconds / plans.shape[1] / min(2 * self.stepping.period, self.system.time_scale))
         period = seconds / plans.shape[1] / repeats
-        return kernels.plan_rewards(self._hold, period, repeats, self._states, self.goal(elapsed), start, plans)
+        starts, totals = np.tile(start, (len(plans), 1)), np.zeros(len(plans))
+        kernels.add_plan_rewards(self._hold, period, repeats, self._states, self.goal(elapsed), starts, plans, totals)
+        return totals
 
     def starts(self, rows: NDArray[np.intp], draw: Callable[[Any], Floats], admits: Admits | None) -> Floats:
         """A safe start for each row, by rejection. ``draw(rows)`` gives each row's next nx uniform numbers."""

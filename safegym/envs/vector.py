@@ -16,10 +16,8 @@ from safegym.envs.simulated import Simulated
 from safegym.envs.simulation import Simulation
 from safegym.envs.single import Receipt, named_goal
 from safegym.envs.task import Task
-from safegym.systems.native import Floats
+from safegym.systems.native import Flags, Floats
 from safegym.systems.system import System
-
-Flags = NDArray[np.bool_]
 
 
 class _Streams:

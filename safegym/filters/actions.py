@@ -26,14 +26,12 @@ def filter_for(cbf: Any, system: System | None, dt: float | None, **options: Any
 
 
 @kernel
-def _to_controls(table: Floats, actions: Floats) -> Floats:
+def _to_controls(table: Floats, actions: Floats, controls: Floats) -> None:
     """offset + gain·action, without the rounding that would take an action at its bound past the control's limit."""
-    controls = np.empty(len(actions))
     for i, action in enumerate(actions):
         offset, gain, lowest, highest, low, high = table[i % len(table)]
         control = offset + gain * action
         controls[i] = min(max(control, low), high) if lowest <= action <= highest else control
-    return controls
 
 
 class ActionFilter:
@@ -63,7 +61,8 @@ class ActionFilter:
     def __call__(self, state: Floats, action: Any, several: bool = False) -> FilterResult:
         """The action to apply in place of each one given, its status and V. A passed action keeps its value."""
         wanted = np.ascontiguousarray(action, float)
-        control = _to_controls(self._table, wanted.ravel()).reshape(wanted.shape)
+        control = np.empty(wanted.shape)
+        _to_controls(self._table, wanted.ravel(), control.ravel())
         safe, status, value = self.safety.among(state, control) if several else self.safety(state, control)
         if wanted.ndim == 1 and status == FilterStatus.PASSED:
             return FilterResult(action, status, value)

@@ -3,13 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from safegym.cbf.compiled import Rows, evaluate
+from safegym.cbf.compiled import evaluate
 from safegym.cbf.policy import COUNTS, EVERYONE, GOING, Policy, Walkers, advance, hold, new_walkers, place
-from safegym.systems.native import Floats, copy, inlined, inner, kernel
-
-Flags = NDArray[np.bool_]
+from safegym.systems.native import Flags, Floats, Rows, copy, inlined, inner, kernel
+from safegym.systems.threads import over_rows
 
 
 class Guard(NamedTuple):
@@ -45,9 +43,11 @@ def is_trusted(trusted: Floats, x: Floats) -> bool:
 
 
 @inner
-def check_backup(guard: Guard, walkers: Walkers, holds: Flags) -> None:
-    """For each walker, whether the backup policy keeps it clear and brings it to where V vouches for it."""
-    rows, going, streaks = walkers.lists[EVERYONE], walkers.lists[GOING], walkers.lists[COUNTS]
+def check_backup(guard: Guard, walkers: Walkers) -> None:
+    """For each walker, note whether the backup policy keeps it clear and brings it to where V vouches for it."""
+    rows, going, streaks, holds = walkers.lists[EVERYONE], walkers.lists[GOING], walkers.lists[COUNTS], walkers.holds
+    for row in rows:
+        streaks[row] = 0
     for step in range(guard.steps + 1):
         count = 0
         for row in rows:
@@ -76,23 +76,43 @@ def try_controls(guard: Guard, walkers: Walkers, rows: Rows, states: Floats, val
             walkers.least[rows[i]] = -np.inf
 
 
+@inlined
+def is_in_set(guard: Guard, walkers: Walkers, row: int) -> bool:
+    """What the plain QP admits."""
+    return walkers.at.value[row] > 0 and is_trusted(guard.trusted, walkers.x[row])
+
+
 @kernel
-def admit_rows(guard: Guard, states: Floats, admitted: Flags) -> None:
-    walkers = new_walkers(guard.backup, len(states), states.shape[1])
+def _admit_rows(guard: Guard, walkers: Walkers, states: Floats) -> None:
     place(guard.backup, walkers, states)
     for row in range(len(states)):
-        admitted[row] = walkers.at.value[row] > 0 and is_trusted(guard.trusted, states[row])
+        walkers.holds[row] = is_in_set(guard, walkers, row)
         if not walkers.at.value[row] >= guard.floor:
             walkers.least[row] = -np.inf
     if guard.verify:
-        check_backup(guard, walkers, admitted)
+        check_backup(guard, walkers)
+
+
+def admitted(guard: Guard, states: Floats) -> Flags:
+    answers = np.empty(len(states), bool)
+
+    def admit(rows: slice) -> None:
+        walkers = new_walkers(guard.backup, *states[rows].shape)
+        _admit_rows(guard, walkers, states[rows])
+        answers[rows] = walkers.holds
+
+    over_rows(admit, len(states), 32)
+    return answers
 
 
 @kernel
-def accepts(guard: Guard, states: Floats, controls: Floats) -> Flags:
-    """Whether one period of each control stays clear and ends in an admitted state."""
-    walkers, accepted = new_walkers(guard.backup, len(states), states.shape[1]), np.empty(len(states), np.bool_)
-    place(guard.backup, walkers, states)
-    try_controls(guard, walkers, walkers.lists[EVERYONE], states, walkers.at.value.copy(), controls)
-    check_backup(guard, walkers, accepted)
-    return accepted
+def _accept_rows(guard: Guard, walkers: Walkers, states: Floats, values: Floats, controls: Floats) -> None:
+    try_controls(guard, walkers, walkers.lists[EVERYONE], states, values, controls)
+    check_backup(guard, walkers)
+
+
+def accepts(guard: Guard, states: Floats, values: Floats, controls: Floats) -> Flags:
+    """Whether one period of each control stays clear and ends in an admitted state. V has `values` at the states."""
+    walkers = new_walkers(guard.backup, *states.shape)
+    _accept_rows(guard, walkers, states, values, controls)
+    return walkers.holds

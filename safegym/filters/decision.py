@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from safegym.cbf.compiled import Rows
-from safegym.cbf.policy import EVERYONE, best_vertex, new_walkers, place
-from safegym.filters.check import Guard, check_backup, is_trusted, try_controls
+from safegym.cbf.policy import EVERYONE, Walkers, best_vertex, place
+from safegym.filters.check import Guard, check_backup, is_in_set, try_controls
 from safegym.filters.recovery import AS_TRAINED, best_effort, policy_control
 from safegym.filters.status import FilterStatus
-from safegym.systems.native import Floats, copy, inner, kernel
+from safegym.systems.native import Floats, Rows, copy, inner, kernel
 
 PASSED, CORRECTED, BACKUP, UNSAFE = map(int, FilterStatus)
 
@@ -72,11 +71,14 @@ def _differs(control: Floats, wanted: Floats) -> bool:
 
 
 @kernel
-def decide_rows(guard: Guard, states: Floats, wanted: Floats, controls: Floats, outcomes: Floats) -> bool:
-    """Write each row's control, and its status and V as its outcome. Return False instead if any input is bad."""
-    count = len(states)
-    # One walker checks each state, and a second the state that its control leads to.
-    walkers, holds = new_walkers(guard.backup, 2 * count, states.shape[1]), np.empty(2 * count, np.bool_)
+def decide_rows(
+    guard: Guard, walkers: Walkers, states: Floats, wanted: Floats, controls: Floats, outcomes: Floats
+) -> bool:
+    """Write each row's control, and its status and V as its outcome. Return False instead if any input is bad.
+
+    It takes two walkers for each row: one checks the state, and one the state that its control leads to.
+    """
+    count, holds = len(states), walkers.holds
     place(guard.backup, walkers, states)
     for row in range(count):
         if not _is_valid(guard.quaternion, states[row], wanted[row]):
@@ -84,10 +86,10 @@ def decide_rows(guard: Guard, states: Floats, wanted: Floats, controls: Floats, 
         value = outcomes[row, 1] = walkers.at.value[row]
         offset = walkers.at.drift[row] + guard.alpha * (value - guard.margin)
         feasible = _propose(guard, walkers.at.gains[row], offset, wanted[row], controls[row])
-        holds[row], holds[count + row] = feasible and value > 0 and is_trusted(guard.trusted, states[row]), True
+        holds[row], holds[count + row] = feasible and is_in_set(guard, walkers, row), True
     if guard.verify:
         try_controls(guard, walkers, walkers.lists[EVERYONE][count:], states, walkers.at.value, controls)
-        check_backup(guard, walkers, holds)
+        check_backup(guard, walkers)
     for row in range(count):
         admitted, accepted, state = holds[row], holds[count + row], states[row : row + 1]
         if guard.verify and not (admitted and accepted):

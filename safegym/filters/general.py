@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from safegym.cbf import compiled
-from safegym.filters.check import Guard, accepts
-from safegym.filters.guard import admitted
+from safegym.filters.check import Guard, accepts, admitted
 from safegym.filters.recovery import backup_control, recovery_scores
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems.controls import ControlSet
@@ -53,8 +52,8 @@ def propose(controls: ControlSet, guard: Guard, states: Floats, wanted: Floats) 
     return solve(controls, wanted, gains[:, None], offsets[:, None])[0]
 
 
-def _all_accept(pairs: Sequence[tuple[Guard, Floats]], control: Floats) -> bool:
-    return all(accepts(guard, x, control[None])[0] for guard, x in pairs)
+def _all_accept(pairs: Sequence[tuple[Guard, Floats]], values: Floats, control: Floats) -> bool:
+    return all(accepts(*pair, value, control[None])[0] for pair, value in zip(pairs, values[:, None], strict=True))
 
 
 def decide(controls: ControlSet, guards: Sequence[Guard], states: Sequence[Floats], wanted: Floats) -> FilterResult:
@@ -68,10 +67,10 @@ def decide(controls: ControlSet, guards: Sequence[Guard], states: Sequence[Float
     status = FilterStatus.CORRECTED
     if not (feasible and all(admitted(guard, x)[0] for guard, x in pairs)):
         status = FilterStatus.UNSAFE
-    if guards[0].verify and not _all_accept(pairs, control):
+    if guards[0].verify and not _all_accept(pairs, values, control):
         # Each CBF's backup is a candidate, the most pressed first.
         backups = [backup_control(*pairs[i]) for i in values.argsort()]
-        accepted = next((backup for backup in backups if _all_accept(pairs, backup)), None)
+        accepted = next((backup for backup in backups if _all_accept(pairs, values, backup)), None)
         if accepted is not None:
             control, status = accepted, max(status, FilterStatus.BACKUP)
         else:

@@ -7,9 +7,7 @@ import numpy as np
 from safegym.cbf.frozen import AnyCBF
 from safegym.cbf.policy import compile_policy
 from safegym.cbf.tuning import Tuning
-from safegym.filters.check import Guard, admit_rows
-from safegym.systems.native import Floats
-from safegym.systems.threads import over_rows
+from safegym.filters.check import Guard, admitted
 
 _MAX_STEPS = 20_000
 """The longest rollout that one check may need."""
@@ -60,9 +58,3 @@ def build_guard(cbf: AnyCBF, tuning: Tuning, dt: float, verify: bool) -> Guard:
                 f"only {kept:.0%} of its set safe at that period. Use a shorter period, or fit with dt={dt:g}."
             )
     return guard
-
-
-def admitted(guard: Guard, states: Floats) -> np.ndarray:
-    answers = np.empty(len(states), bool)
-    over_rows(lambda rows: admit_rows(guard, states[rows], answers[rows]), len(states), 32)
-    return answers

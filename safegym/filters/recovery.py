@@ -7,6 +7,8 @@ from safegym.filters.check import Guard, is_trusted
 from safegym.systems.native import Floats, inlined, kernel
 
 FULL_STRENGTH, AS_TRAINED = -2, -1
+RESCUE_PERIODS = 4
+"""The length of a brief push off a ridge of V."""
 
 
 @inlined
@@ -56,7 +58,7 @@ def best_effort(guard: Guard, walkers: Walkers, state: Floats) -> int:
         if best == 0 or (attempt >= 0 and not violates):
             break
         vertices = guard.vertices if attempt == FULL_STRENGTH else guard.backup.vertices
-        periods = 0 if attempt < 0 else (1, 4, guard.steps)[attempt // count]
+        periods = 0 if attempt < 0 else (1, RESCUE_PERIODS, guard.steps)[attempt // count]
         score, also_violates = _score(guard, walkers, state, vertices, guard.escapes[attempt % count], periods, best)
         if score > best:
             chosen, best, violates = attempt if attempt < 0 else attempt % count, score, also_violates
@@ -64,16 +66,24 @@ def best_effort(guard: Guard, walkers: Walkers, state: Floats) -> int:
 
 
 @kernel
+def _write_backup(guard: Guard, walkers: Walkers, state: Floats, control: Floats) -> None:
+    policy_control(guard, guard.backup.vertices, walkers, state, control)
+
+
 def backup_control(guard: Guard, state: Floats) -> Floats:
     control = np.empty(guard.limits.shape[1])
-    policy_control(guard, guard.backup.vertices, new_walkers(guard.backup, len(state), state.shape[1]), state, control)
+    _write_backup(guard, new_walkers(guard.backup, *state.shape), state, control)
     return control
 
 
 @kernel
-def recovery_scores(guard: Guard, state: Floats, controls: Floats, periods: int) -> Floats:
-    """Minus the clearance lost by holding each control for some periods and then following the backup policy."""
-    walkers, scores = new_walkers(guard.backup, len(state), state.shape[1]), np.empty(len(controls))
+def _score_rows(guard: Guard, walkers: Walkers, state: Floats, controls: Floats, periods: int, scores: Floats) -> None:
     for row in range(len(controls)):
         scores[row] = _score(guard, walkers, state, guard.backup.vertices, controls[row], periods, -np.inf)[0]
+
+
+def recovery_scores(guard: Guard, state: Floats, controls: Floats, periods: int) -> Floats:
+    """Minus the clearance lost by holding each control for some periods and then following the backup policy."""
+    scores = np.empty(len(controls))
+    _score_rows(guard, new_walkers(guard.backup, *state.shape), state, controls, periods, scores)
     return scores

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from safegym.cbf import compiled
+from safegym.cbf.policy import Walkers, new_walkers
 from safegym.cbf.storage import CBFSource, load_all
 from safegym.filters import general
-from safegym.filters.check import Guard
+from safegym.filters.check import Guard, admitted
 from safegym.filters.decision import decide_rows
-from safegym.filters.guard import admitted, build_guard
+from safegym.filters.guard import build_guard
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems import native
 from safegym.systems.native import Floats
@@ -70,11 +71,17 @@ class SafetyFilter:
             build_guard(member, tuning, self.dt, self.verify)
             for member, tuning in zip(self.cbfs, self.tunings, strict=True)
         ]
+        # Memory for single calls is kept, and lent to one thread at a time.
+        self._spare = [self._new_walkers(1)]
         # Called directly, the compiled function skips numba's type dispatch, which takes longer than the filter.
-        self._decide_rows = decide_rows.compile((numba.typeof(self._guards[0]), *[numba.float64[:, ::1]] * 4))
+        kinds = numba.typeof(self._guards[0]), numba.typeof(self._spare[0]), *[numba.float64[:, ::1]] * 4
+        self._decide_rows = decide_rows.compile(kinds)
+
+    def _new_walkers(self, rows: int) -> Walkers:
+        return new_walkers(self._guards[0].backup, 2 * rows, len(self.system.states))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_guards", "_decide_rows")}
+        return {name: value for name, value in vars(self).items() if name not in ("_guards", "_spare", "_decide_rows")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -85,8 +92,13 @@ class SafetyFilter:
         state, wanted = np.ascontiguousarray(x, float), np.ascontiguousarray(u, float)
         if self._in_one_kernel and (state.shape, wanted.shape) == self._shapes:
             control, outcome = np.empty(wanted.shape), np.empty((1, 2))
-            if not self._decide_rows(self._guards[0], state[None], wanted[None], control[None], outcome):
+            try:
+                walkers = self._spare.pop()
+            except IndexError:
+                walkers = self._new_walkers(1)
+            if not self._decide_rows(self._guards[0], walkers, state[None], wanted[None], control[None], outcome):
                 self._check_values(state, wanted)
+            self._spare.append(walkers)
             return FilterResult(control, _STATUSES[outcome.item(0)], outcome.item(1))
 
         expected = self._check_shapes(state, wanted)
@@ -110,7 +122,8 @@ class SafetyFilter:
             controls = general.propose(limits, guards[0], states, wanted)
 
         def decide(rows: slice) -> None:
-            if not self._decide_rows(guards[0], states[rows], wanted[rows], controls[rows], outcomes[rows]):
+            walkers = self._new_walkers(len(states[rows]))
+            if not self._decide_rows(guards[0], walkers, states[rows], wanted[rows], controls[rows], outcomes[rows]):
                 self._check_values(states[rows], wanted[rows])
 
         over_rows(decide, len(states), 32 if self.verify else 512)

@@ -33,8 +33,10 @@ if TYPE_CHECKING:
     from safegym.systems.tracing import Equations
 
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Rows = NDArray[np.int64]
 
-_njit: Any = numba.njit
+_njit: Any = functools.partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
 intrinsic: Any = numba.extending.intrinsic
 
 
@@ -42,27 +44,23 @@ intrinsic: Any = numba.extending.intrinsic
 def _compiled_sources() -> str:
     """A digest of the package's compiled code. numba's cache notices a change only in a function's own file."""
     sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    helper = re.compile(rb"(?m)^ *@(allocating|inlined|inner|intrinsic|jit)$")
+    helper = re.compile(rb"(?m)^ *@(inlined|inner|intrinsic|jit)$")
     return hashlib.sha256(b"".join(filter(helper.search, sources))).hexdigest()[:12]
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compiled code that Python calls.
+    """Compiled code that Python calls, with arrays to work in and to write to.
 
+    Compiled code makes no arrays, so it need not count references, which is slow to compile and to run.
     Call it with one set of types only: two processes that cache different ones at once can mix their files up.
     """
     function.__qualname__ += f"_{_compiled_sources()}"
-    return _njit(function, cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-
-
-def allocating(function: Callable[..., Any]) -> Any:
-    """Compiled code that only kernels call, and that makes arrays."""
-    return _njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return _njit(function, cache=True, nogil=True)
 
 
 def inner(function: Callable[..., Any]) -> Any:
-    """Compiled code that only kernels call. It allocates nothing, so it need not count references, which is slow."""
-    return _njit(function, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    """Compiled code that only kernels call."""
+    return _njit(function, no_cpython_wrapper=True)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
@@ -190,9 +188,13 @@ def copy(typing_context: Any, source: Any, target: Any) -> Any:
 
 
 @kernel
+def _hold_rows(hold: int, states: Floats, controls: Floats, period: float, substeps: int, least: Floats) -> None:
+    for row in range(len(states)):
+        least[row] = call(hold, (states[row], controls[row], period, substeps))
+
+
 def hold_rows(hold: int, states: Floats, controls: Floats, period: float, substeps: int) -> Floats:
     """Advance each state in place under its control, and return the least c on its way."""
     least = np.empty(len(states))
-    for row in range(len(states)):
-        least[row] = call(hold, (states[row], controls[row], period, substeps))
+    _hold_rows(hold, states, controls, period, substeps, least)
     return least

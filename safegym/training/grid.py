@@ -41,10 +41,17 @@ def _interpolate(grid: _Grid, x: Floats) -> float:
 
 @kernel
 def _back_up(
-    grid: _Grid, hold: int, controls: Floats, period: float, first: int, last: int, states: Floats, out: Floats
+    grid: _Grid,
+    hold: int,
+    controls: Floats,
+    period: float,
+    first: int,
+    last: int,
+    states: Floats,
+    out: Floats,
+    x: Floats,
 ) -> None:
     """Bellman's equation: the best over controls, each held for `first` to `last` periods, of the least value met."""
-    x = np.empty(states.shape[1])
     for row in range(len(states)):
         best = -np.inf
         for control in controls:
@@ -95,7 +102,8 @@ class GridSolution:
     def _backed_up(self, states: Floats, bound: Floats, first: int, last: int) -> Floats:
         out, hold = bound.copy(), native.address(self.system.equations, "rk4")
         arguments = self._grid, hold, self._controls, self._period, first, last
-        over_rows(lambda rows: _back_up(*arguments, states[rows], out[rows]), len(states), 1024)
+        count, width = states.shape
+        over_rows(lambda rows: _back_up(*arguments, states[rows], out[rows], np.empty(width)), count, 1024)
         return out
 
     def value(self, states: Floats) -> Floats:

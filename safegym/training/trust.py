@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from safegym.cbf.network import CBF
-from safegym.filters.guard import admitted, build_guard
+from safegym.filters.check import admitted
+from safegym.filters.guard import build_guard
+from safegym.filters.recovery import RESCUE_PERIODS
 from safegym.systems import native
 from safegym.systems.native import Floats
 from safegym.systems.tracing import significant
@@ -26,7 +28,6 @@ _SEEDS, _CLIMBERS, _NEIGHBOURS = 12_000, 40, 1200
 _SHORT_CLIMB, _LONG_CLIMB = 3, 12
 _STATES_FOR_EACH_SEARCH = 3
 """A climb settles on one of V's errors. A larger system has more of them, so several run apart."""
-_RESCUE_PERIODS = 4
 
 
 def _climb(cbf: CBF, sampler: Sampler, lost: Tensor, keep_lost: Callable[[Tensor], Tensor], climbs: int) -> Tensor:
@@ -55,7 +56,7 @@ def _lost_states(cbf: CBF, sampler: Sampler) -> Floats:
         x = by_backup(x)
         for vertex in guard.escapes:
             pushed, controls = np.array(x.cpu().numpy(), float), np.tile(vertex, (len(x), 1))
-            push = _RESCUE_PERIODS * stepping.period, _RESCUE_PERIODS * stepping.substeps
+            push = RESCUE_PERIODS * stepping.period, RESCUE_PERIODS * stepping.substeps
             clear = x.new_tensor(native.hold_rows(guard.backup.hold, pushed, controls, *push)) > 0
             x = x[~(clear & stays_safe(cbf, x.new_tensor(pushed), stepping, tuning.horizon, tuning.reserve))]
         return x

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from safegym.filters.vector_wrapper import VectorCBFSafetyWrapper
     from safegym.filters.wrapper import CBFSafetyWrapper
     from safegym.systems.controls import Polytope
+    from safegym.systems.mirrors import Mirror
     from safegym.systems.registry import make_system
     from safegym.systems.system import System
     from safegym.systems.variables import Control, State
@@ -28,6 +29,7 @@ __all__ = [
     "Control",
     "FilterResult",
     "FilterStatus",
+    "Mirror",
     "Polytope",
     "SafetyFilter",
     "State",
@@ -49,6 +51,7 @@ _HOMES = {
     "Control": "systems.variables",
     "FilterResult": "filters.status",
     "FilterStatus": "filters.status",
+    "Mirror": "systems.mirrors",
     "Polytope": "systems.controls",
     "SafetyFilter": "filters.safety",
     "State": "systems.variables",

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -180,3 +181,13 @@ def test_among_takes_any_number_of_states():
 
 def test_predict_is_one_period_of_the_plant():
     np.testing.assert_allclose(SafetyFilter("DoubleIntegrator1D", 0.1).predict([0.0, 0.4], [0.5]), [0.0425, 0.45])
+
+
+def test_threads_can_share_one_filter(rng):
+    safety = SafetyFilter("LandingRocket")
+    x = safety.system.region.sample(2000, rng)
+    x = x[safety.admits(x)]
+    u = random_controls(safety.system, len(x), rng)
+    with ThreadPoolExecutor(4) as pool:
+        controls = [result.control for result in pool.map(safety, x, u)]
+    np.testing.assert_array_equal(controls, safety(x, u).control)

@@ -45,7 +45,7 @@ def fingerprint(system: System, states: np.ndarray | None = None) -> dict[str, n
     values = {"states": x, "f": system.f(x), "g": system.g(x), "c": system.c(x), "vertices": system.vertices}
     some = x[:_ENCODED].T
     values["features"] = executors.stack(
-        executors.load(system.equations.barrier_source, "numpy").features(some), some[0]
+        executors.load(system.equations.feature_source, "numpy").features(some), some[0]
     )
     return {name: np.ascontiguousarray(value, np.float32) for name, value in values.items()}
 

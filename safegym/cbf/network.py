@@ -61,7 +61,7 @@ class CBF(nn.Module):
 
     def features(self, x: Tensor) -> Tensor:
         components = x.unbind(-1)
-        functions = executors.load(self.system.equations.barrier_source, "torch")
+        functions = executors.load(self.system.equations.feature_source, "torch")
         return executors.stack(functions.features(components), components[0])
 
     def logit(self, features: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class CBF(nn.Module):
 
     def lie_from_slope(self, x: Tensor, slope: Tensor) -> Tensor:
         """L_fV and L_gV side by side, (..., 1 + nu), given ∂r/∂features."""
-        functions = executors.load(self.system.equations.barrier_source, "torch")
+        functions = executors.load(self.system.equations.lie_source, "torch")
         like = torch.broadcast_tensors(x[..., 0], slope[..., 0])[0]
         return executors.stack(functions.lie(x.unbind(-1), slope.unbind(-1)), like)
 

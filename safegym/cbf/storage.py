@@ -17,7 +17,7 @@ from safegym.cbf.tuning import Tuning
 from safegym.errors import one_line, unknown
 from safegym.files import write_whole
 from safegym.systems import registry
-from safegym.systems.constraints import Positive
+from safegym.systems.quantities import Positive
 from safegym.systems.system import System
 
 FORMAT_VERSION = 1

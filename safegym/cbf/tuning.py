@@ -5,7 +5,7 @@ from typing import Annotated, Self
 import pydantic
 
 from safegym.errors import one_line
-from safegym.systems.constraints import NonNegative, Positive
+from safegym.systems.quantities import NonNegative, Positive
 
 Share = Annotated[NonNegative, pydantic.Field(lt=1)]
 

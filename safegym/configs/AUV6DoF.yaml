@@ -3,6 +3,6 @@ validation: {horizon: 4, step: 0.005}  # the paper's protocol
 plot: {at: {v: 1, w: -0.5}}
 
 when_maximal:
-  network: {hidden: [96, 96, 96, 96, 96]}
+  network: {hidden: [64, 64, 64, 64, 64]}
   train: {weight_decay: 0.02}
-  refine: {rounds: 250, rollouts: 4000, step: 0.0125, revisits: 0.25, false_safe_cost: 12}
+  refine: {rounds: 220, rollouts: 4000, step: 0.0125, revisits: 0.25}

@@ -7,3 +7,5 @@ when_maximal:
 
 when_default:
   reserve: 0.1  # its feet have force to spare
+  network: {hidden: [32, 32, 32, 32]}  # as accurate here as a wider one, and quicker to check
+  refine: {rounds: 60}

@@ -6,29 +6,8 @@ from typing import Annotated, Any, Literal, dataclass_transform
 import pydantic
 
 from safegym.math import Scalar, clip, maximum, minimum, norm, softmin, sqrt
+from safegym.systems.quantities import STRICT, NonNegative, Number, Point2, Point3, Positive, Range, increasing
 from safegym.systems.variables import Named
-
-STRICT = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
-
-
-def _increasing(span: tuple[float, float]) -> tuple[float, float]:
-    if span[0] >= span[1]:
-        raise ValueError(f"the range {list(span)} is empty: low must be below high")
-    return span
-
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, got {value}")
-    return value
-
-
-Number = Annotated[float, pydantic.BeforeValidator(_not_a_flag)]
-Positive = Annotated[Number, pydantic.Field(gt=0)]
-NonNegative = Annotated[Number, pydantic.Field(ge=0)]
-Range = Annotated[tuple[Number, Number], pydantic.AfterValidator(_increasing)]
-Point2 = tuple[Number, Number]
-Point3 = tuple[Number, Number, Number]
 
 
 @dataclass_transform(frozen_default=True)
@@ -57,7 +36,7 @@ class Interval:
         if self.low is None and self.high is None:
             raise ValueError(f"the interval on {self.state!r} needs low, high or both")
         if self.low is not None and self.high is not None:
-            _increasing((self.low, self.high))
+            increasing((self.low, self.high))
 
     def __call__(self, x: Named, system: Any = None) -> Scalar:
         if self.low is None:

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numba.extending
 import numpy as np
@@ -27,10 +27,9 @@ from numba.core import cgutils
 from numpy.typing import NDArray
 
 from safegym.files import write_whole
-from safegym.systems import integrator, scalar
-
-if TYPE_CHECKING:
-    from safegym.systems.tracing import Equations
+from safegym.math import primitives
+from safegym.systems import executors, integrator, scalar, tracing
+from safegym.systems.tracing import Equations
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -118,11 +117,25 @@ def _items(pattern: str, count: int) -> str:
     return " ".join(pattern.format(index) + "," for index in range(count))
 
 
+def _cache_name(source: str, *modules: ModuleType) -> str:
+    """A name that changes with the source, and with the modules that give it its meaning."""
+    return "safegym_" + hashlib.sha256("".join([source, *map(inspect.getsource, modules)]).encode()).hexdigest()[:24]
+
+
+@functools.lru_cache(maxsize=64)
+def _lie_source(equations: Equations) -> str:
+    """Kept on disk, since differentiating can take a second of each start."""
+    name = _cache_name(equations.plant_source + equations.feature_source, tracing, executors, primitives)
+    path = cache_folder() / f"{name}.txt"
+    if not path.exists():
+        write_whole(path, equations.lie_source)
+    return path.read_text()
+
+
 @functools.cache
 def _module(source: str) -> ModuleType:
     # numba caches only code that lives in a file, and does not notice changes in the files that it imports.
-    text = source + inspect.getsource(integrator) + inspect.getsource(scalar)
-    name = "safegym_" + hashlib.sha256(text.encode()).hexdigest()[:24]
+    name = _cache_name(source, integrator, scalar)
     path = cache_folder() / f"{name}.py"
     if not path.exists() or path.read_text() != source:
         write_whole(path, source)
@@ -138,7 +151,7 @@ def _compiled(source: str, name: str) -> Any:
     return numba.cfunc(_SIGNATURES[name], cache=True, error_model="numpy")(getattr(_module(source), name))
 
 
-def address(equations: "Equations", name: str) -> int:
+def address(equations: Equations, name: str) -> int:
     """Where one of a system's C functions lives in this process.
 
     - ``euler`` and ``rk4`` (x, u, period, substeps) advance x in place and return the least c.
@@ -151,7 +164,8 @@ def address(equations: "Equations", name: str) -> int:
         source += _HOLD.format(method=name, x=_items("x[{}]", len(equations.x)), u=_items("u[{}]", len(equations.u)))
     else:
         count = len(equations.features)
-        source += equations.barrier_source + _BARRIER.format(
+        source += equations.feature_source + _lie_source(equations)
+        source += _BARRIER.format(
             features=_items("out[{}]", count),
             gains=_items("out[{}]", len(equations.u)),
             weights=_items("gain * w[{}]", count),

@@ -16,10 +16,12 @@ from numpy.typing import NDArray
 from safegym.errors import one_line, unknown
 from safegym.math import Scalar
 from safegym.systems import executors
-from safegym.systems.constraints import Constraint, Range
+from safegym.systems.constraints import Constraint
 from safegym.systems.controls import ControlSet, Polytope
 from safegym.systems.domain import Domain
 from safegym.systems.integrator import Stepping
+from safegym.systems.mirrors import Mirror, holding
+from safegym.systems.quantities import Range
 from safegym.systems.tracing import PROBES, Equations, significant
 from safegym.systems.variables import Control, Named, State
 
@@ -68,6 +70,8 @@ class System(_Parameterised):
     """Further limits on the controls, within their box."""
     quaternion: ClassVar[tuple[str, ...]] = ()
     """The names (w, x, y, z) of four states that form a unit quaternion."""
+    mirrors: ClassVar[tuple[Mirror, ...]] = ()
+    """Symmetries. Each halves what a network must learn, but lets V jump a little where the two sides meet."""
     dt: ClassVar[float | None] = None
     """The usual control period in seconds; derived from the dynamics when left out."""
 
@@ -88,8 +92,8 @@ class System(_Parameterised):
                 f"{cls.__name__}.{name} would hide System.{name}, which is derived from dynamics and constraint; "
                 "give a parameter a whole word for a name, such as gravity"
             )
-        for name in ("states", "controls"):
-            # A plain property would hide the ranges that `domain` and `limits` override.
+        for name in ("states", "controls", "mirrors"):
+            # A plain property would hide what `domain` and `limits` change.
             if isinstance(declared := vars(cls).get(name), property) and declared.fget:
                 setattr(cls, name, functools.cached_property(declared.fget))
                 vars(cls)[name].__set_name__(cls, name)
@@ -114,6 +118,7 @@ class System(_Parameterised):
             states = tuple(dataclasses.replace(state, saturated=False) for state in states)
         vars(self).update(states=states, controls=self._variables("controls", Control, self.limits))
         self._check_on_samples()
+        vars(self).update(mirrors=tuple(holding(self)))
 
     def _variables(self, attribute: str, kind: type, ranges: dict[str, tuple[float, float]]) -> tuple[Any, ...]:
         declared = getattr(self, attribute, None)

@@ -9,7 +9,7 @@ import sympy
 
 from safegym import math
 from safegym.math import Scalar, primitives
-from safegym.systems import executors
+from safegym.systems import executors, mirrors
 from safegym.systems.executors import FUNCTION_NAMES, function_source
 from safegym.systems.variables import Named, State
 
@@ -73,7 +73,7 @@ class Equations:
     """A system's equations, symbolically."""
 
     def __init__(self, system: "System") -> None:
-        self.states, self.name = system.states, type(system).__name__
+        self._system, self.states, self.name = system, system.states, type(system).__name__
         self.x, self.u = symbols("x", len(system.states)), symbols("u", len(system.controls))
         names = [state.name for state in system.states]
         self.region, self.quaternion = system.region, system.region.quaternion
@@ -143,6 +143,9 @@ class Equations:
         # as a world-frame velocity is in body-frame states, the network is spared learning them.
         speeds = [self.f[i] for i in self.relevant if self.c.has(self.x[i])]
         motions = speeds + [self._along(speed, column) for speed in speeds for column in zip(*self.g, strict=True)]
+        folded = mirrors.folded(self._system, features + motions)
+        motions = [motion for motion in folded[len(features) :] if motion is not None]
+        features = [plain if signed is None else signed for plain, signed in zip(features, folded, strict=False)]
         known = self.sampled([1, *features])
         for motion, column in zip(motions, self.sampled(motions).T, strict=True):
             novel = column - known @ np.linalg.lstsq(known, column)[0]
@@ -157,9 +160,9 @@ class Equations:
             (expression.diff(v) * rate for v, rate in zip(self.x, field, strict=True) if rate != 0), sympy.S.Zero
         )
 
-    def sampled(self, expressions: list[Any]) -> np.ndarray:
-        """The expressions at states spread over the domain, (probes, len(expressions))."""
-        x = self.region.spread(PROBES).T
+    def sampled(self, expressions: list[Any], states: np.ndarray | None = None) -> np.ndarray:
+        """The expressions at the states, by default spread over the domain, (states, len(expressions))."""
+        x = (self.region.spread(PROBES) if states is None else states).T
         with np.errstate(all="ignore"):
             return executors.stack(executors.load(function_source("values(x)", expressions), "numpy").values(x), x[0])
 
@@ -184,11 +187,15 @@ class Equations:
         )
 
     @functools.cached_property
-    def barrier_source(self) -> str:
+    def feature_source(self) -> str:
+        return function_source("features(x)", self.features)
+
+    @functools.cached_property
+    def lie_source(self) -> str:
         """Python for a barrier V = c − r(features). Given w = ∂r/∂features, `lie` gives L_fV and then L_gV."""
         weights = symbols("w", len(self.features))
         linearised = self.c - sum(w * feature for w, feature in zip(weights, self.features, strict=True))
         gradient = [linearised.diff(symbol) for symbol in self.x]
         fields = [self.f, *zip(*self.g, strict=True)]
         lie = [sum(slope * rate for slope, rate in zip(gradient, field, strict=True)) for field in fields]
-        return function_source("features(x)", self.features) + function_source("lie(x, w)", lie)
+        return function_source("lie(x, w)", lie)

@@ -3,9 +3,11 @@
 import numpy as np
 import torch
 
+from safegym.agents.hostile import random_controls
 from safegym.cbf.network import CBF
 from safegym.cbf.tuning import Tuning
 from safegym.filters.safety import SafetyFilter
+from safegym.filters.status import FilterStatus
 from safegym.systems.integrator import Stepping
 from safegym.systems.tracing import significant
 from safegym.training.closed_loop import ClosedLoop, Mismatch, stress
@@ -29,6 +31,8 @@ _LADDER = (
 """The QP's margin, the check's clearance and its floor on V, as shares of the CBF's scale, from bold to cautious."""
 _BACKUP_SHARE = 0.07
 """A rung that holds, but runs the backup on more of the hostile agents' steps than this, gets twice the margin."""
+_PASSING_GIVEN_UP = 0.015
+"""The QP steers above the level where the check needs no rollout, if that corrects only this share more controls."""
 _HARSH = Mismatch(substeps=5, weakness=0.01)
 """Margins are chosen on a plant further from the model than the one that they are then tested on."""
 
@@ -73,6 +77,20 @@ def choose_level(cbf: CBF, sampler: Sampler, stepping: Stepping, horizon: float,
         cbf.layers[-1].bias += exits[gain_by_dropping.argmax()]
 
 
+def _steer_above_rollouts(cbf: CBF, rng: np.random.Generator) -> None:
+    """An agent that leans on the boundary keeps the plant at the margin, so that is where the check should be quick."""
+    raised = significant(1.1 * cbf.tuning.certain)
+    if cbf.tuning.margin < raised < cbf.scale:
+        safety, x = SafetyFilter(cbf), cbf.system.region.sample(10_000, rng)
+        x = x[safety.admits(x)]
+        u = random_controls(cbf.system, len(x), rng)
+        before, after = (
+            np.sum(f(x, u).status == FilterStatus.PASSED) for f in (safety, SafetyFilter(cbf, margin=raised))
+        )
+        if before - after <= _PASSING_GIVEN_UP * len(x):
+            cbf.tuning = cbf.tuning.but(margin=raised)
+
+
 def tune_filter(cbf: CBF, sampler: Sampler, episodes: int, with_floor: bool) -> ClosedLoop:
     """Store the boldest margins that hold on a harsh plant, or else the last, and return a fresh test of them."""
     rng: np.random.Generator = sampler.rng
@@ -81,6 +99,7 @@ def tune_filter(cbf: CBF, sampler: Sampler, episodes: int, with_floor: bool) -> 
     for rung in ladder:
         margin, clearance, floor = (share and significant(share * cbf.scale) for share in rung)
         cbf.tuning = cbf.tuning.but(margin=margin, clearance=clearance, floor=floor)
+        _steer_above_rollouts(cbf, rng)
         trial = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=True)
         if trial.holds and trial.backup_share > _BACKUP_SHARE:
             cbf.tuning = cbf.tuning.but(margin=2 * cbf.tuning.margin)

@@ -20,7 +20,8 @@ _REST = 20
 class Checkpoint:
     def __init__(self, path: Path, recipe: Recipe, system: System) -> None:
         self.path, self._due = path, 0.0
-        self._fit = recipe.model_dump_json(exclude={"params"}) + system.equations.plant_source
+        equations = system.equations
+        self._fit = recipe.model_dump_json(exclude={"params"}) + equations.plant_source + equations.feature_source
 
     @property
     def is_due(self) -> bool:

@@ -77,6 +77,9 @@ def complete(recipe: Recipe, system: System) -> Recipe:
     # A policy that must hold every state in range is learned link by link, which takes many short rounds.
     must_stabilise = system.enclosed and not small
     rounds = 4 * size**2 if must_stabilise else 15 if small else 25 if size <= 7 else 50
+    if size > 9 and not (must_stabilise or recipe.maximal):
+        # Many states leave room for rare, large errors in V, and the largest sets how far the check must look.
+        rounds, revisits = 150, 0.25
     return recipe.filled(
         dt=dt,
         horizon=horizon,

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from safegym.cbf.tuning import Share
 from safegym.errors import unknown
-from safegym.systems.constraints import NonNegative, Number, Positive
+from safegym.systems.quantities import NonNegative, Number, Positive
 
 Whole = Annotated[int, Field(strict=True, ge=0, le=10**8)]
 Count = Annotated[Whole, Field(ge=1)]

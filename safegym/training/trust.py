@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from safegym.cbf.network import CBF
+from safegym.cbf.rollouts import roll_out
 from safegym.filters.check import admitted
 from safegym.filters.guard import build_guard
 from safegym.filters.recovery import RESCUE_PERIODS
@@ -18,25 +19,38 @@ from safegym.training.labels import stays_safe
 from safegym.training.sampler import Sampler, values
 
 NEVER = 1e30
-_LEVELS = 0.1 * 1.1 ** np.arange(33)
+_LEVELS = 0.05 * 1.1 ** np.arange(40)
 """As shares of the CBF's scale."""
 _LEVEL_FACTOR = 1.4
 """The check trusts V only at this multiple of the highest level at which a state was seen to be lost."""
-_LEAST_TRUST = 0.28
-"""Dwelling may lower the level only this far, since few of the states found are of the kind that would dwell."""
+_LEAST_TRUST = 0.2
+"""Dwelling may lower the level only this far, since lost states that dwell are the hardest to find."""
 _SEEDS, _CLIMBERS, _NEIGHBOURS = 12_000, 40, 1200
 _SHORT_CLIMB, _LONG_CLIMB = 3, 12
 _STATES_FOR_EACH_SEARCH = 3
 """A climb settles on one of V's errors. A larger system has more of them, so several run apart."""
 
 
-def _climb(cbf: CBF, sampler: Sampler, lost: Tensor, keep_lost: Callable[[Tensor], Tensor], climbs: int) -> Tensor:
-    """The lost states, and more of ever higher V, found among the neighbours of the highest so far."""
+def _kept_level(cbf: CBF, x: Tensor, periods: int) -> Tensor:
+    """The least V from each state on, over some periods of the backup policy."""
+    level = values(cbf, x)
+    if not (periods and len(x)):
+        return level
+    later = roll_out(cbf, x, cbf.system.stepping(cbf.tuning.dt), periods, cbf.tuning.reserve, 0.0).values
+    return torch.minimum(level, later.amin(1))
+
+
+def _climb(
+    cbf: CBF, sampler: Sampler, lost: Tensor, keep_lost: Callable[[Tensor], Tensor], climbs: int, dwell: int = 0
+) -> Tensor:
+    """The lost states, and more that keep an ever higher V for `dwell` periods, found around the highest so far."""
+    levels = _kept_level(cbf, lost, dwell)
     for _ in range(climbs if len(lost) else 0):
-        highest = values(cbf, lost).topk(min(_CLIMBERS, len(lost)))
+        highest = levels.topk(min(_CLIMBERS, len(lost)))
         x = sampler.around(lost[highest.indices], _NEIGHBOURS, most=0.05)
-        inside = torch.from_numpy(cbf.system.region.contains(x.cpu().numpy())).to(x.device)
-        lost = torch.cat([lost, keep_lost(x[inside & (values(cbf, x) > highest.values[-1])])])
+        x = x[torch.from_numpy(cbf.system.region.contains(x.cpu().numpy())).to(x.device)]
+        x = keep_lost(x[_kept_level(cbf, x, dwell) > highest.values[-1]])
+        lost, levels = torch.cat([lost, x]), torch.cat([levels, _kept_level(cbf, x, dwell)])
     return lost
 
 
@@ -67,8 +81,11 @@ def _lost_states(cbf: CBF, sampler: Sampler) -> Floats:
     searches = max(1, len(cbf.system.states) // _STATES_FOR_EACH_SEARCH)
     for part in range(searches):
         near = _climb(cbf, sampler, by_backup(x[part::searches]), by_backup, _SHORT_CLIMB)
-        far = _climb(cbf, sampler, near, by_backup, _LONG_CLIMB)
-        found += [near, _climb(cbf, sampler, beyond_rescue(far), beyond_rescue, _SHORT_CLIMB)]
+        found.append(near)
+        # The check can end in two ways, and each has its own worst states.
+        for dwell in (0, guard.dwell):
+            far = _climb(cbf, sampler, near, by_backup, _LONG_CLIMB, dwell)
+            found.append(_climb(cbf, sampler, beyond_rescue(far), beyond_rescue, _SHORT_CLIMB, dwell))
     lost = torch.cat(found)
     return np.ascontiguousarray(lost.double().cpu().numpy())
 

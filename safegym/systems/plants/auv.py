@@ -1,5 +1,6 @@
 from safegym.math import Scalar, cos, sin
-from safegym.systems.constraints import NonNegative, Positive, StateLimits
+from safegym.systems.constraints import StateLimits
+from safegym.systems.mirrors import Mirror
 from safegym.systems.plants.benchmark import (
     GRAVITY,
     Benchmark,
@@ -9,6 +10,7 @@ from safegym.systems.plants.benchmark import (
     rotate,
     symmetric,
 )
+from safegym.systems.quantities import NonNegative, Positive
 from safegym.systems.variables import Control, Named, State
 
 Six = tuple[NonNegative, NonNegative, NonNegative, NonNegative, NonNegative, NonNegative]
@@ -39,6 +41,12 @@ class AUV6DoF(Benchmark):
         Control("fy", -10, 10, "N"),
         Control("fz", -10, 10, "N"),
         *(Control(f"tau_{axis}", -20, 20, "N m") for axis in "xyz"),
+    )
+    mirrors = (
+        Mirror("py phi psi v p r"),  # the tunnel's sides
+        Mirror("pz phi theta w p q"),  # its floor and ceiling
+        Mirror("psi px phi v p r", turned="psi"),  # its ends
+        Mirror("u px theta psi q r"),  # bow and stern
     )
 
     def dynamics(self, x: Named, u: Named) -> tuple[Scalar, ...]:

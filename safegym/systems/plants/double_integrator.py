@@ -1,6 +1,7 @@
 from safegym.math import Scalar
-from safegym.systems.constraints import Ball, Circle, Interval, Positive
+from safegym.systems.constraints import Ball, Circle, Interval
 from safegym.systems.plants.benchmark import Benchmark, symmetric
+from safegym.systems.quantities import Positive
 from safegym.systems.variables import Control, Named, State
 
 

@@ -1,6 +1,7 @@
 from safegym.math import Scalar, cos, sin
-from safegym.systems.constraints import Circle, Positive
+from safegym.systems.constraints import Circle
 from safegym.systems.plants.benchmark import Benchmark, symmetric
+from safegym.systems.quantities import Positive
 from safegym.systems.variables import Control, Named, State
 
 

@@ -1,6 +1,7 @@
 from safegym.math import Scalar, sin
-from safegym.systems.constraints import Interval, Positive
+from safegym.systems.constraints import Interval
 from safegym.systems.plants.benchmark import GRAVITY, Benchmark
+from safegym.systems.quantities import Positive
 from safegym.systems.variables import Control, Named, State
 
 

@@ -1,6 +1,7 @@
 from safegym.math import Scalar, cos, sin
-from safegym.systems.constraints import LandingFunnel, NonNegative, Positive
+from safegym.systems.constraints import LandingFunnel
 from safegym.systems.plants.benchmark import GRAVITY, Benchmark
+from safegym.systems.quantities import NonNegative, Positive
 from safegym.systems.variables import Control, Named, State
 
 

@@ -1,6 +1,7 @@
 from safegym.math import Scalar, cos, sin
-from safegym.systems.constraints import ArmSphere, NonNegative, Point3, Positive
+from safegym.systems.constraints import ArmSphere
 from safegym.systems.plants.benchmark import GRAVITY, Benchmark, Vector, rotate, symmetric
+from safegym.systems.quantities import NonNegative, Point3, Positive
 from safegym.systems.variables import Control, Named
 
 

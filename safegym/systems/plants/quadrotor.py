@@ -1,6 +1,7 @@
 from safegym.math import Scalar
-from safegym.systems.constraints import Cylinder, Positive
+from safegym.systems.constraints import Cylinder
 from safegym.systems.plants.benchmark import GRAVITY, Benchmark, symmetric
+from safegym.systems.quantities import Positive
 from safegym.systems.variables import Control, Named
 
 

@@ -1,6 +1,7 @@
 from safegym.math import Scalar
-from safegym.systems.constraints import Positive, Range, StateLimits
+from safegym.systems.constraints import StateLimits
 from safegym.systems.plants.benchmark import GRAVITY, Benchmark, angular_acceleration, euler_rates, rotate, symmetric
+from safegym.systems.quantities import Positive, Range
 from safegym.systems.variables import Control, Named, State
 
 

@@ -1,6 +1,7 @@
 from safegym.math import Scalar, cos, sin
-from safegym.systems.constraints import Positive, StateLimits
+from safegym.systems.constraints import StateLimits
 from safegym.systems.plants.relative_unicycle import RelativeUnicycle
+from safegym.systems.quantities import Positive
 from safegym.systems.system import System
 from safegym.systems.variables import Named, State
 

@@ -10,7 +10,7 @@ from robots import Sled
 
 import safegym
 from safegym.cbf import compiled, rollouts, storage
-from safegym.systems import registry
+from safegym.systems import native, registry
 from safegym.systems.integrator import Stepping
 
 
@@ -127,3 +127,12 @@ def test_a_bad_file_is_refused_by_name(spoil, message, tmp_path):
 def test_a_missing_cbf_is_named(source, message):
     with pytest.raises(ValueError, match=message):
         safegym.load_cbf(source)
+
+
+def test_derivatives_are_kept_on_disk_for_each_plant_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("SAFEGYM_CACHE", str(tmp_path))
+    light, heavy, again = (Sled(mass=mass).equations for mass in (1.0, 2.0, 1.0))
+    sources = [native._lie_source(equations) for equations in (light, heavy, again)]
+    assert sources == [light.lie_source, heavy.lie_source, light.lie_source]
+    assert light.lie_source != heavy.lie_source
+    assert "lie_source" not in vars(again)

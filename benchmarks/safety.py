@@ -91,7 +91,7 @@ def room(names, episodes=200, seconds=60):
         goal = list(env.unwrapped.goal.values())
         gaps.append(np.linalg.norm(env.step(agent())[0][:3] - goal))
     nearest = np.reshape(gaps, (-1, env.unwrapped.simulation.steps_per_goal)).min(1)
-    print(f"\nthe filtered MPC comes within {nearest.max():.2f} m of each of its {len(nearest)} waypoints")
+    print(f"\nthe filtered MPC's nearest approach to each waypoint, in m: {np.sort(nearest).round(2)}")
 
 
 if __name__ == "__main__":

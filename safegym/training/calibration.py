@@ -30,7 +30,10 @@ _LADDER = (
 )
 """The QP's margin, the check's clearance and its floor on V, as shares of the CBF's scale, from bold to cautious."""
 _BACKUP_SHARE = 0.07
-"""A rung that holds, but runs the backup on more of the hostile agents' steps than this, gets twice the margin."""
+"""A rung that holds, but runs the backup on more of the hostile agents' steps than this, gets twice the margin.
+
+That stays below the CBF's scale, beyond which the QP would correct nearly every control.
+"""
 _PASSING_GIVEN_UP = 0.015
 """The QP steers above the level where the check needs no rollout, if that corrects only this share more controls."""
 _HARSH = Mismatch(substeps=5, weakness=0.01)
@@ -101,7 +104,7 @@ def tune_filter(cbf: CBF, sampler: Sampler, episodes: int, with_floor: bool) -> 
         cbf.tuning = cbf.tuning.but(margin=margin, clearance=clearance, floor=floor)
         _steer_above_rollouts(cbf, rng)
         trial = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=True)
-        if trial.holds and trial.backup_share > _BACKUP_SHARE:
+        if trial.holds and trial.backup_share > _BACKUP_SHARE and 2 * cbf.tuning.margin < cbf.scale:
             cbf.tuning = cbf.tuning.but(margin=2 * cbf.tuning.margin)
         if trial.holds or rung == ladder[-1]:
             result = stress(SafetyFilter(cbf), episodes, rng)

@@ -172,7 +172,7 @@ def test_cbfs_for_different_plants_cannot_be_combined():
 
 
 def test_among_takes_any_number_of_states():
-    safety, behind, ahead = SafetyFilter("RelativeUnicycle"), [-3.5, 0, np.pi, 1, 1], [2.2, 0.2, 0, 1.4, 0]
+    safety, behind, ahead = SafetyFilter("RelativeUnicycle", alpha=4.0), [-3.5, 0, np.pi, 1, 1], [2.2, 0.2, 0, 1.4, 0]
     assert safety.among(np.empty((0, 5)), [1.0, 0.0]).status == FilterStatus.PASSED
     alone, together = safety(ahead, [1.0, 0.0]), safety.among([behind, ahead], [1.0, 0.0])
     assert together.status == alone.status == FilterStatus.CORRECTED
@@ -191,3 +191,14 @@ def test_threads_can_share_one_filter(rng):
     with ThreadPoolExecutor(4) as pool:
         controls = [result.control for result in pool.map(safety, x, u)]
     np.testing.assert_array_equal(controls, safety(x, u).control)
+
+
+def test_among_acts_earlier_unless_alpha_is_given():
+    head_on, behind, onwards = [3.9, 0.9, np.pi, 1.0, 1.0], [-3.9, 0.0, np.pi, 1.0, 1.0], [1.0, 0.0]
+    safety = SafetyFilter("RelativeUnicycle")
+    given = SafetyFilter("RelativeUnicycle", alpha=safety.tunings[0].alpha)
+    usual = safety(head_on, onwards).control
+    for states in ([head_on], [head_on, behind]):
+        assert given.among(states, onwards).control == pytest.approx(usual, abs=1e-6)
+        early = safety.among(states, onwards).control
+        assert safety.values(safety.predict(head_on, early)) > safety.values(safety.predict(head_on, usual))

@@ -22,6 +22,8 @@ from safegym.systems.system import System, check_period
 from safegym.systems.threads import over_rows
 
 _STATUSES = {float(status): status for status in FilterStatus}
+_TRACKING_GAIN = 5.0
+"""In `among`, alpha is at most this over the horizon."""
 
 
 class SafetyFilter:
@@ -61,6 +63,7 @@ class SafetyFilter:
             )
         self.dt = check_period(self.cbf.tuning.dt if dt is None else dt)
         self.tunings = [member.tuning.but(alpha=alpha, margin=margin, clearance=clearance) for member in self.cbfs]
+        self._tracking_gain = _TRACKING_GAIN if verify and alpha is None else np.inf
         self._shapes = (len(self.system.states),), (len(self.system.controls),)
         self._in_one_kernel = len(self.cbfs) == 1 and self.system.control_set.is_box
         self._build()
@@ -70,6 +73,10 @@ class SafetyFilter:
         self._guards: list[Guard] = [
             build_guard(member, tuning, self.dt, self.verify)
             for member, tuning in zip(self.cbfs, self.tunings, strict=True)
+        ]
+        self._tracking_guards = [
+            guard._replace(alpha=min(guard.alpha, self._tracking_gain / tuning.horizon))
+            for guard, tuning in zip(self._guards, self.tunings, strict=True)
         ]
         # Memory for single calls is kept, and lent to one thread at a time.
         self._spare = [self._new_walkers(1)]
@@ -81,7 +88,8 @@ class SafetyFilter:
         return new_walkers(self._guards[0].backup, 2 * rows, len(self.system.states))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_guards", "_spare", "_decide_rows")}
+        rebuilt = "_guards", "_tracking_guards", "_spare", "_decide_rows"
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -101,16 +109,21 @@ class SafetyFilter:
             self._spare.append(walkers)
             return FilterResult(control, _STATUSES[outcome.item(0)], outcome.item(1))
 
+        return self._filter(self._guards, state, wanted)
+
+    def _filter(self, guards: list[Guard], state: Floats, wanted: Floats) -> FilterResult:
         expected = self._check_shapes(state, wanted)
-        controls, outcomes = self._filter_rows(state.reshape(-1, state.shape[-1]), wanted.reshape(-1, expected[-1]))
+        controls, outcomes = self._filter_rows(
+            guards, state.reshape(-1, state.shape[-1]), wanted.reshape(-1, expected[-1])
+        )
         if state.ndim == 1:
             return FilterResult(controls[0], _STATUSES[outcomes.item(0)], outcomes.item(1))
         statuses, values = outcomes.T.reshape(2, *expected[:-1])
         return FilterResult(controls.reshape(expected), statuses.astype(np.int64), values.copy())
 
-    def _filter_rows(self, states: Floats, wanted: Floats) -> tuple[Floats, Floats]:
+    def _filter_rows(self, guards: list[Guard], states: Floats, wanted: Floats) -> tuple[Floats, Floats]:
         """The controls, and each row's status and V side by side."""
-        guards, limits = self._guards, self.system.control_set
+        limits = self.system.control_set
         controls, outcomes = np.empty_like(wanted), np.empty((len(states), 2))
         if not self._in_one_kernel:
             self._check_values(states, wanted)
@@ -144,7 +157,10 @@ class SafetyFilter:
             raise ValueError(f"the control is not finite: {rows[~np.isfinite(rows).all(1)][0]}")
 
     def among(self, states: ArrayLike, u: ArrayLike) -> FilterResult:
-        """Filter one control against several states (K, nx) at once, such as one for each pedestrian in range."""
+        """Filter one control against several states (K, nx) at once, such as one for each pedestrian in range.
+
+        Tracks are noisy and their backups can conflict, so the rows act earlier than usual, unless `alpha` was given.
+        """
         rows, wanted = np.ascontiguousarray(states, float), np.ascontiguousarray(u, float)
         if rows.ndim != 2 or wanted.shape != self._shapes[1]:
             raise ValueError(
@@ -152,8 +168,8 @@ class SafetyFilter:
             )
         self._check_values(rows, wanted)
         if len(rows) == 1:
-            return self(rows[0], wanted)
-        guards = [guard for guard in self._guards for _ in rows]
+            return self._filter(self._tracking_guards, rows[0], wanted)
+        guards = [guard for guard in self._tracking_guards for _ in rows]
         return general.decide(self.system.control_set, guards, list(rows) * len(self._guards), wanted)
 
     def predict(self, x: ArrayLike, u: ArrayLike) -> Floats:

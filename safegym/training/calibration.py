@@ -23,7 +23,7 @@ _LADDER = (
     (0.2, 0.08, None),
     (0.3, 0.15, None),
     (0.45, 0.25, None),
-    (0.7, 0.35, None),
+    (0.45, 0.35, None),
     # Where V is rough, a rollout can pass by luck, which the least model error undoes. A floor keeps clear of those.
     (0.45, 0.25, 0.1),
     (0.7, 0.35, 0.35),
@@ -32,7 +32,7 @@ _LADDER = (
 _BACKUP_SHARE = 0.07
 """A rung that holds, but runs the backup on more of the hostile agents' steps than this, gets twice the margin.
 
-That stays below the CBF's scale, beyond which the QP would correct nearly every control.
+That stays within the ladder's widest, beyond which the QP would correct nearly every control.
 """
 _PASSING_GIVEN_UP = 0.015
 """The QP steers above the level where the check needs no rollout, if that corrects only this share more controls."""
@@ -104,7 +104,7 @@ def tune_filter(cbf: CBF, sampler: Sampler, episodes: int, with_floor: bool) -> 
         cbf.tuning = cbf.tuning.but(margin=margin, clearance=clearance, floor=floor)
         _steer_above_rollouts(cbf, rng)
         trial = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=True)
-        if trial.holds and trial.backup_share > _BACKUP_SHARE and 2 * cbf.tuning.margin < cbf.scale:
+        if trial.holds and trial.backup_share > _BACKUP_SHARE and 2 * rung[0] <= _LADDER[-1][0]:
             cbf.tuning = cbf.tuning.but(margin=2 * cbf.tuning.margin)
         if trial.holds or rung == ladder[-1]:
             result = stress(SafetyFilter(cbf), episodes, rng)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import pytorch_optimizer
 import scipy.stats
 import torch
 from robots import QUICK, TINY, Sled
@@ -12,7 +13,7 @@ from robots import QUICK, TINY, Sled
 import safegym
 from safegym import Control, State, VertexCBFTrainer
 from safegym.cbf.rollouts import roll_out
-from safegym.training import config, defaults, ground_truth, losses
+from safegym.training import config, defaults, ground_truth, losses, soap
 from safegym.training.descent import Descent
 from safegym.training.grid import GridSolution
 from safegym.training.recipe import Search
@@ -32,6 +33,32 @@ def same_weights(a, b):
 def test_a_short_fit_finds_the_closed_form_set():
     cbf = fit("DoubleIntegrator1D", QUICK, maximal=True)
     assert ground_truth.iou(cbf, ground_truth.closed_form(cbf.system), 20_000) > 0.96
+
+
+def test_soap_takes_the_librarys_steps():
+    def trained(optimiser):
+        generator = torch.Generator().manual_seed(0)
+        parts = [torch.randn(shape, generator=generator).requires_grad_() for shape in ((5, 3), (4, 4), (1, 4), (4,))]
+        descent = optimiser(parts, lr=0.1, precondition_frequency=3)
+        for _ in range(10):
+            for part in parts:
+                part.grad = torch.randn(part.shape, generator=generator)
+            descent.step()
+        return parts
+
+    torch.testing.assert_close(trained(soap.SOAP), trained(pytorch_optimizer.SOAP))
+
+
+@pytest.mark.parametrize("learning_rate", [0.003, 1e30])
+def test_a_fit_leaves_the_users_thread_count_alone_even_if_it_fails(learning_rate):
+    usual = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with contextlib.suppress(FitError):
+            fit("DubinsCar", TINY, train={"learning_rate": learning_rate})
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(usual)
 
 
 def test_a_seed_fixes_the_weights_and_the_users_random_state_is_untouched():

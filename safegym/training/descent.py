@@ -1,6 +1,8 @@
 """Gradient steps on the losses, with the optimiser and its schedule."""
 
-from typing import Any, TypeVar
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +12,43 @@ from safegym.training import losses
 from safegym.training.losses import Collocation, Labelled
 from safegym.training.recipe import Recipe
 
-Rows = TypeVar("Rows", Labelled, Collocation)
 _WARM_UP = 50
 _FIRST_FOCUS = 0.5
 _PIECE = 2**15
 """A full batch is summed in pieces of this many rows, which bounds its memory."""
 _OUTPUT_RATE = 3.0
 """With weight decay, a fast output layer makes V steep by amplitude, not by frequency, which would ripple its slope."""
+_SHARED_WORK = 2.5e7
+"""Below this many rows times weights, a step is quicker on one thread than on several."""
+
+
+@contextlib.contextmanager
+def _threads_for(work: int) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if work >= _SHARED_WORK else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _Term(NamedTuple):
+    """One loss: the rows that it draws from, how many, and its weight."""
+
+    rows: Labelled | Collocation
+    batch: int | str
+    factor: float
+
+    @property
+    def rows_per_step(self) -> int:
+        return len(self.rows.features) if isinstance(self.batch, str) else self.batch
+
+    def pieces(self, generator: torch.Generator) -> list[Labelled | Collocation]:
+        rows, kind = self.rows, type(self.rows)
+        if isinstance(self.batch, str):
+            return [kind(*parts) for parts in zip(*(column.split(_PIECE) for column in rows), strict=True)]
+        chosen = torch.randint(len(rows.features), (self.batch,), generator=generator, device=generator.device)
+        return [kind(*(column.index_select(0, chosen) for column in rows))]
 
 
 class Descent:
@@ -32,7 +64,8 @@ class Descent:
         if self.settings.optimizer == "adam":
             self.optimiser = torch.optim.Adam([{"params": cbf.parameters(), "gain": 1.0}], fused=True)
         else:
-            from pytorch_optimizer import SOAP
+            # The library takes a second to import.
+            from safegym.training.soap import SOAP
 
             groups = [
                 {
@@ -77,38 +110,37 @@ class Descent:
             return losses.robust_pde_loss(self.cbf, rows, self.vertices, self.cbf.tuning.horizon)
         return losses.pde_errors(self.cbf, rows, self.vertices).square().mean()
 
-    def _pieces(self, rows: Rows, batch: int | str, generator: torch.Generator) -> list[Rows]:
-        if isinstance(batch, str):
-            return [type(rows)(*parts) for parts in zip(*(column.split(_PIECE) for column in rows), strict=True)]
-        chosen = torch.randint(len(rows.features), (batch,), generator=generator, device=generator.device)
-        return [type(rows)(*(column.index_select(0, chosen) for column in rows))]
+    def _step(self, terms: dict[str, _Term], sums: dict[str, Tensor], generator: torch.Generator) -> None:
+        """Descend once on the terms, and add each one's loss to its sum."""
+        self.optimiser.zero_grad()
+        for name, term in terms.items():
+            pieces, count = term.pieces(generator), term.rows_per_step
+            if self.settings.pde_weight == "norm" and name not in self.units:
+                first = sum(self._loss(piece).detach() * len(piece.features) / count for piece in pieces)
+                self.units[name] = torch.as_tensor(first).clamp(min=1e-12)
+            for piece in pieces:
+                loss, share = self._loss(piece), len(piece.features) / count
+                loss.backward(torch.full_like(loss, share * term.factor) / self.units.get(name, 1.0))
+                sums[name].add_(loss.detach(), alpha=share)
+        for group in self.optimiser.param_groups:
+            group["lr"] = group["gain"] * self._rate()
+        self.optimiser.step()
+        self.taken += 1
 
     def run(
         self, data: Labelled | None, pde: Collocation | None, steps: int, batch: int | str, generator: torch.Generator
     ) -> dict[str, float]:
         """Take `steps` steps, and return each loss's mean over them."""
         weight = self.settings.pde_weight
-        terms: dict[str, tuple[Any, Any, float]] = {}
+        terms: dict[str, _Term] = {}
         if data is not None:
-            terms["data"] = data, batch, 1.0 if weight == "norm" or pde is None else 1 - weight
+            terms["data"] = _Term(data, batch, 1.0 if weight == "norm" or pde is None else 1 - weight)
         if pde is not None:
             size = batch if isinstance(batch, str) else self.settings.pde_batch
-            terms["pde"] = pde, size, 1.0 if weight == "norm" or data is None else weight
+            terms["pde"] = _Term(pde, size, 1.0 if weight == "norm" or data is None else weight)
         sums = {name: self.vertices.new_zeros(()) for name in terms}
-        for _ in range(steps):
-            self.optimiser.zero_grad()
-            for name, (rows, size, factor) in terms.items():
-                pieces = self._pieces(rows, size, generator)
-                count = sum(len(piece.features) for piece in pieces)
-                if weight == "norm" and name not in self.units:
-                    first = sum(self._loss(piece).detach() * len(piece.features) / count for piece in pieces)
-                    self.units[name] = torch.as_tensor(first).clamp(min=1e-12)
-                for piece in pieces:
-                    loss, share = self._loss(piece), len(piece.features) / count
-                    loss.backward(torch.full_like(loss, share * factor) / self.units.get(name, 1.0))
-                    sums[name].add_(loss.detach(), alpha=share)
-            for group in self.optimiser.param_groups:
-                group["lr"] = group["gain"] * self._rate()
-            self.optimiser.step()
-            self.taken += 1
+        weights = sum(part.numel() for part in self.cbf.parameters())
+        with _threads_for(weights * sum(term.rows_per_step for term in terms.values())):
+            for _ in range(steps):
+                self._step(terms, sums, generator)
         return {"step": self.taken} | {name: float(total) / steps for name, total in sums.items()}

@@ -81,6 +81,11 @@ def held_random_episodes(env_id, cbf, steps=200, envs=64):
     return map(np.vstack, zip(*seen, strict=True))
 
 
+def call_each(call, arguments):
+    for each in arguments:
+        call(*each)
+
+
 def filters(plants):
     print("\nMicroseconds for each row. The ratios are to the faster of cbfpy's solvers.")
     row = table(
@@ -101,7 +106,7 @@ def filters(plants):
         lost = [(state, u[0]) for state in anywhere[~default.admits(anywhere)][:300]]
         times = latencies(default, calls) * 1e6
         tail = np.quantile(times, 0.99), times.max(), latencies(default, lost).max() * 1e6, default.dt * 1e6
-        singly = side_by_side([partial(latencies, call, calls[:SINGLES]) for call in ones]) / SINGLES * 1e6
+        singly = side_by_side([partial(call_each, call, calls[:SINGLES]) for call in ones]) / SINGLES * 1e6
         batched = side_by_side([partial(call, x, u) for call in manys]) / ROWS * 1e6
         for rows, figures, more in ((1, singly, tail), (ROWS, batched, [""] * len(tail))):
             row(cbf.system.name, rows, *figures, *(figures[:2].min() / figures[2:]), *more)

@@ -79,13 +79,17 @@ class SafetyFilter:
             for guard, tuning in zip(self._guards, self.tunings, strict=True)
         ]
         # Memory for single calls is kept, and lent to one thread at a time.
-        self._spare = [self._new_walkers(1)]
+        self._spare = [self._new_memory()]
         # Called directly, the compiled function skips numba's type dispatch, which takes longer than the filter.
-        kinds = numba.typeof(self._guards[0]), numba.typeof(self._spare[0]), *[numba.float64[:, ::1]] * 4
+        kinds = numba.typeof(self._guards[0]), numba.typeof(self._spare[0][0]), *[numba.float64[:, ::1]] * 4
         self._decide_rows = decide_rows.compile(kinds)
 
     def _new_walkers(self, rows: int) -> Walkers:
         return new_walkers(self._guards[0].backup, 2 * rows, len(self.system.states))
+
+    def _new_memory(self) -> tuple[Walkers, Floats]:
+        """For a single call: its walkers and its outcome."""
+        return self._new_walkers(1), np.empty((1, 2))
 
     def __getstate__(self) -> dict[str, Any]:
         rebuilt = "_guards", "_tracking_guards", "_spare", "_decide_rows"
@@ -99,15 +103,16 @@ class SafetyFilter:
         """Filter one control (nu,) at one state (nx,), or a batch of each, in physical units."""
         state, wanted = np.ascontiguousarray(x, float), np.ascontiguousarray(u, float)
         if self._in_one_kernel and (state.shape, wanted.shape) == self._shapes:
-            control, outcome = np.empty(wanted.shape), np.empty((1, 2))
             try:
-                walkers = self._spare.pop()
+                walkers, outcome = memory = self._spare.pop()
             except IndexError:
-                walkers = self._new_walkers(1)
+                walkers, outcome = memory = self._new_memory()
+            control = wanted.copy()
             if not self._decide_rows(self._guards[0], walkers, state[None], wanted[None], control[None], outcome):
                 self._check_values(state, wanted)
-            self._spare.append(walkers)
-            return FilterResult(control, _STATUSES[outcome.item(0)], outcome.item(1))
+            ((status, value),) = outcome.tolist()
+            self._spare.append(memory)
+            return FilterResult(control, _STATUSES[status], value)
 
         return self._filter(self._guards, state, wanted)
 

@@ -10,18 +10,25 @@ from torch import Tensor
 
 def _library(like: Tensor) -> Any:
     """The work is many small operations, and on a CPU each takes NumPy a third of torch's time."""
-    return np if like.device.type == "cpu" and like.dtype in (torch.float32, torch.float64) else torch
+    return np if like.is_cpu and like.dtype in (torch.float32, torch.float64) else torch
 
 
-def _controls_first(xp: Any, part: Tensor, like: Tensor) -> Any:
+def _in_library(xp: Any, part: Tensor) -> Any:
+    return part.numpy(force=True) if xp is np else part.detach()
+
+
+def _controls_first(xp: Any, part: Tensor, shape: torch.Size) -> Any:
     """(nu, rows), since reductions along a short last axis are slow. A scalar stays one."""
-    if part.ndim:
-        part = (part if part.shape == like.shape else part.expand_as(like)).reshape(-1, like.shape[-1])
-    return part.detach().numpy().T.copy() if xp is np else part.detach().t().contiguous()
+    values = _in_library(xp, part)
+    if not values.ndim:
+        return values
+    rows = (values if values.shape == shape else xp.broadcast_to(values, shape)).reshape(-1, shape[-1])
+    return rows.T.copy() if xp is np else rows.T.contiguous()
 
 
-def _restored(part: Any, shape: torch.Size) -> Tensor:
-    return torch.as_tensor(part.T if part.ndim == 2 else part).reshape(shape)
+def _restored(xp: Any, part: Any, shape: torch.Size) -> Tensor:
+    rows = (part.T if part.ndim == 2 else part).reshape(shape)
+    return torch.from_numpy(rows.copy()) if xp is np else rows  # type: ignore[no-any-return, unused-ignore]
 
 
 class _Projection(torch.autograd.Function):
@@ -31,10 +38,10 @@ class _Projection(torch.autograd.Function):
     @np.errstate(all="ignore")
     def forward(ctx: Any, wanted: Tensor, slopes: Tensor, offsets: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         xp = ctx.xp = _library(wanted)
-        u, a, low, high = (_controls_first(xp, part, wanted) for part in (wanted, slopes, lower, upper))
-        b = (offsets.detach().numpy() if xp is np else offsets).reshape(-1)
+        u, a, low, high = (_controls_first(xp, part, wanted.shape) for part in (wanted, slopes, lower, upper))
+        b = _in_library(xp, offsets).reshape(-1)
         # Reading a value back would stall a GPU; there, a bad row comes out as NaN.
-        if wanted.device.type == "cpu":
+        if wanted.is_cpu:
             if not (xp.isfinite(u + a + (high - low)).all() and xp.isfinite(b).all()):
                 raise ValueError("u, a, b and the bounds must be finite")
             if (low > high).any():
@@ -62,25 +69,22 @@ class _Projection(torch.autograd.Function):
         at_low = ((unclipped < low) & ~moves) | (moves & ~free & ~at_high)
         v = xp.where(at_high, high, xp.where(at_low, low, xp.minimum(xp.maximum(unclipped, low), high)))
         ctx.parts = a, size, v + 0, direction, inverse, step, free, at_low, at_high
-        return _restored(v, wanted.shape)
+        return _restored(xp, v, wanted.shape)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         """The free controls move along a to keep a·v + b = 0, and the others stay at their bounds."""
         a, size, v, direction, inverse, step, free, at_low, at_high = ctx.parts
-        gradient = _controls_first(ctx.xp, outer, outer)
+        xp, shape = ctx.xp, outer.shape
+        gradient = _controls_first(xp, outer, shape)
         along = (gradient * direction).sum(0) * inverse
         across = gradient - a * along
         to_u, to_a = across * ~(at_low | at_high), (across * free * step - v * along) / size
         sides = zip((at_low, at_high), ctx.needs_input_grad[3:], strict=True)
-        to_bounds = (_restored(across * side, outer.shape) if wanted else None for side, wanted in sides)
-        return (
-            _restored(to_u, outer.shape),
-            _restored(to_a, outer.shape),
-            _restored(-along / size, outer.shape[:-1]),
-            *to_bounds,
-        )
+        to_bounds = (_restored(xp, across * side, shape) if wanted else None for side, wanted in sides)
+        to_b = _restored(xp, -along / size, shape[:-1])
+        return _restored(xp, to_u, shape), _restored(xp, to_a, shape), to_b, *to_bounds
 
 
 def solve_qp(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tensor | float) -> Tensor:

@@ -17,11 +17,11 @@ from timing import seconds, side_by_side, table
 
 import safegym
 from safegym.agents.hostile import random_controls
+from safegym.evaluation.validation import validate
 from safegym.training.descent import Descent
 from safegym.training.losses import Labelled
 from safegym.training.recipe import Recipe, Search
 from safegym.training.search import search
-from safegym.training.validation import validate
 
 ROWS = 4096
 SEARCHES = ("beam", "stochastic_beam", "branch_and_bound", "mppi", "cem", "icem", "random_shooting")

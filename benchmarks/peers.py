@@ -12,8 +12,8 @@ from timing import latencies, side_by_side, table
 
 import safegym
 from safegym.agents.hostile import RandomAgent
+from safegym.codegen import executors
 from safegym.filters import solve_qp
-from safegym.systems import executors
 
 ROWS, SINGLES = 4096, 500
 

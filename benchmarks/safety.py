@@ -11,11 +11,11 @@ from scipy.spatial.transform import Rotation
 from timing import table
 
 import safegym
-from safegym import rollout
 from safegym.agents.hostile import hostile_agents
 from safegym.agents.mpc import MPCAgent
+from safegym.commands.episodes import run
+from safegym.evaluation.closed_loop import Mismatch, run_episodes, stress
 from safegym.systems import registry
-from safegym.training.closed_loop import Mismatch, run_episodes, stress
 
 MISMATCHES = {
     "actuators 5% weak": Mismatch(weakness=0.05),
@@ -51,8 +51,8 @@ def tasks(names, episodes=3):
         "Env", "steps", "MPC alone: violations", "filtered MPC: violations", "return", "filtered random: return"
     )
     for name in names:
-        alone, filtered = rollout.run(name, agent="mpc", filtered=(False, True), episodes=episodes)
-        (random,) = rollout.run(name, episodes=10)
+        alone, filtered = run(name, agent="mpc", filtered=(False, True), episodes=episodes)
+        (random,) = run(name, episodes=10)
         steps = gym.spec(registry.env_id(name)).max_episode_steps
         row(name, steps, alone.violations, filtered.violations, filtered.mean_return, random.mean_return)
 

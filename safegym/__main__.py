@@ -1,6 +1,6 @@
 import sys
 
-from safegym.cli import main
+from safegym.commands.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

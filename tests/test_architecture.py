@@ -9,7 +9,8 @@ from pathlib import Path
 import safegym
 
 PACKAGE = Path(safegym.__file__).parent
-ORDER = ["errors", "files", "math", "systems", "cbf", "envs", "filters", "agents", "training", "rollout", "cli"]
+ORDER = ["arrays", "errors", "files", "math", "codegen", "systems", "cbf", "rendering", "envs", "filters", "agents"]
+ORDER += ["evaluation", "training", "commands"]
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")

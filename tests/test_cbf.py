@@ -10,8 +10,9 @@ from robots import Sled
 
 import safegym
 from safegym.cbf import compiled, rollouts, storage
-from safegym.systems import native, registry
-from safegym.systems.integrator import Stepping
+from safegym.codegen import native
+from safegym.codegen.integrator import Stepping
+from safegym.systems import registry
 
 
 @pytest.mark.parametrize(

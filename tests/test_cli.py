@@ -8,9 +8,9 @@ from moviepy import VideoFileClip
 from PIL import Image
 
 import safegym
-from safegym.cli import main
+from safegym.commands.main import main
+from safegym.evaluation.closed_loop import ClosedLoop
 from safegym.training import calibration, config, trainer
-from safegym.training.closed_loop import ClosedLoop
 
 SMALL = ["train.steps=60", "search.labels=500", "refine.rounds=2", "refine.steps=30", "refine.rollouts=200"]
 SMALL += ["network.beta=10", "validation.samples=200", "validation.episodes=3", "validation.step=0.05"]

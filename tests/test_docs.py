@@ -13,7 +13,7 @@ from robots import QUICK, TINY
 from stable_baselines3 import PPO, SAC
 
 import safegym
-from safegym import cli
+from safegym.commands.main import main
 from safegym.training import config, grid, sweep
 
 ROOT = Path(__file__).parents[1]
@@ -55,7 +55,7 @@ def run_example(script, arguments, monkeypatch):
 def run_command(command, monkeypatch):
     program, *arguments = shlex.split(command.replace("python -m safegym.training.fit", "safegym fit"), comments=True)
     if program == "safegym":
-        assert cli.main(arguments + ["--seconds", "1"] * (arguments[0] == "rollout")) == 0, command
+        assert main(arguments + ["--seconds", "1"] * (arguments[0] == "rollout")) == 0, command
     elif program == "python":
         run_example(arguments[0], [*arguments[1:], "--episodes", "1"], monkeypatch)
     else:

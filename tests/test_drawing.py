@@ -11,8 +11,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from safegym import Control, State, System, SystemEnv
-from safegym.envs.drawing import palette
-from safegym.envs.drawing.episode import MEMORY
+from safegym.rendering import palette
+from safegym.rendering.episode import MEMORY
 from safegym.systems.plants.dubins_car import DubinsCar
 from safegym.systems.registry import NAMES, env_id
 
@@ -32,7 +32,7 @@ def where(frame, color, within=0):
 
 
 def test_every_built_in_has_its_own_scene():
-    from safegym.envs.drawing.scenes.catalog import SCENES
+    from safegym.rendering.scenes.catalog import SCENES
 
     assert set(SCENES) == set(NAMES)
 
@@ -187,7 +187,7 @@ def test_an_env_that_has_rendered_can_be_copied(mode):
 
 
 def test_human_mode_shows_each_step_at_its_time(monkeypatch):
-    from safegym.envs.drawing import window
+    from safegym.rendering import window
 
     waits = []
     monkeypatch.setattr(window, "time", type("Still", (), {"perf_counter": lambda: 1.0, "sleep": waits.append}))

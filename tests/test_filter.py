@@ -14,10 +14,10 @@ from robots import QUICK, DiffDrive
 import safegym
 from safegym import FilterStatus, SafetyFilter
 from safegym.agents.hostile import Adversary, random_controls
+from safegym.evaluation.closed_loop import Mismatch, run_episodes, stress
 from safegym.filters import decision, general, solve_qp
 from safegym.systems import registry
 from safegym.systems.constraints import Circle
-from safegym.training.closed_loop import Mismatch, run_episodes, stress
 
 
 def admitted_states(safety, count, rng):

@@ -8,7 +8,8 @@ from scipy.integrate import solve_ivp
 from scipy.spatial.transform import Rotation
 
 import safegym
-from safegym.systems import native, registry
+from safegym.codegen import native
+from safegym.systems import registry
 
 
 def rate(system, x, u):

@@ -16,8 +16,8 @@ from scipy.spatial import ConvexHull
 import safegym
 from safegym import Control, Polytope, State, System
 from safegym import math as sm
+from safegym.codegen import native
 from safegym.systems import constraints as lib
-from safegym.systems import native
 from safegym.systems.controls import ControlSet
 from safegym.systems.variables import Named
 

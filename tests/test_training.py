@@ -13,13 +13,14 @@ from robots import QUICK, TINY, Sled
 import safegym
 from safegym import Control, State, VertexCBFTrainer
 from safegym.cbf.rollouts import roll_out
-from safegym.training import config, defaults, ground_truth, losses, soap
+from safegym.evaluation import ground_truth
+from safegym.evaluation.validation import rate_bound, validate
+from safegym.training import config, defaults, losses, soap
 from safegym.training.descent import Descent
 from safegym.training.grid import GridSolution
 from safegym.training.recipe import Search
 from safegym.training.search import search
 from safegym.training.trainer import EmptySetError, FitError
-from safegym.training.validation import rate_bound, validate
 
 
 def fit(source, *layers, **settings):

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from safegym.arrays import Floats
 from safegym.cbf import compiled
 from safegym.cbf.frozen import AnyCBF
-from safegym.systems.native import Floats
 from safegym.systems.system import System
 
 Agent = Callable[[Floats], Floats]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safegym.agents.sampling import SamplingOptimiser
-from safegym.systems.native import Floats
+from safegym.arrays import Floats
 
 
 class MPCAgent:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from safegym.cbf.frozen import AnyCBF, Singles
-from safegym.cbf.lanes import WIDTH, load, rint, splat, store, total
-from safegym.systems import native
-from safegym.systems.native import Floats, Rows, call, inner, kernel
-from safegym.systems.scalar import logaddexp
-from safegym.systems.threads import over_rows
+from safegym.arrays import Floats, Rows, Singles
+from safegym.cbf.frozen import AnyCBF
+from safegym.codegen import native
+from safegym.codegen.lanes import WIDTH, load, rint, splat, store, total
+from safegym.codegen.native import call, inner, kernel
+from safegym.codegen.scalar import logaddexp
+from safegym.codegen.threads import over_rows
 
 _GROUP = 8
 """States that pass through the network together, so that each block of weights is fetched once for all of them."""

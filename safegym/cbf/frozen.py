@@ -3,13 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
-import numpy as np
-from numpy.typing import NDArray
-
+from safegym.arrays import Singles
 from safegym.cbf.tuning import Tuning
 from safegym.systems.system import System
-
-Singles = NDArray[np.float32]
 
 
 class Layer(NamedTuple):

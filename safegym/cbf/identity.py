@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pydantic_core
 
-from safegym.systems import executors, registry
+from safegym.codegen import executors
+from safegym.systems import registry
 from safegym.systems.system import System
 
 _PROBES = 256

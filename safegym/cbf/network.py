@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from safegym.cbf import storage
 from safegym.cbf.frozen import FrozenCBF, Layer
 from safegym.cbf.tuning import Tuning
-from safegym.systems import executors
+from safegym.codegen import executors
 from safegym.systems.system import System
 
 

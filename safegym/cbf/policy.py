@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safegym.arrays import Flags, Floats, Rows
 from safegym.cbf.compiled import Barrier, Readings, compile_cbf, evaluate, new_readings
 from safegym.cbf.frozen import AnyCBF
-from safegym.systems import native
-from safegym.systems.integrator import Stepping
-from safegym.systems.native import Flags, Floats, Rows, call, copy, inner
+from safegym.codegen import native
+from safegym.codegen.integrator import Stepping
+from safegym.codegen.native import call, copy, inner
 
 EVERYONE, GOING, AGAIN, COUNTS = range(4)
 """The rows of `Walkers.lists`."""

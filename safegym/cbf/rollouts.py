@@ -6,14 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safegym.cbf.frozen import Singles
+from safegym.arrays import Floats, Rows, Singles
+from safegym.cbf import compiled
 from safegym.cbf.network import CBF
 from safegym.cbf.policy import GOING, Policy, Walkers, advance, compile_policy, is_damped, new_walkers, place
-from safegym.systems import executors
-from safegym.systems.integrator import Stepping
-from safegym.systems.native import Floats, Rows, copy, kernel
-from safegym.systems.scalar import minimum
-from safegym.systems.threads import over_rows
+from safegym.codegen import executors
+from safegym.codegen.integrator import Stepping
+from safegym.codegen.native import copy, kernel
+from safegym.codegen.scalar import minimum
+from safegym.codegen.threads import over_rows
+
+MOST_CELLS = 2**22
+"""The most rollout steps held in memory at once."""
 
 
 @kernel
@@ -121,3 +125,18 @@ def roll_out_in_torch(
         going = going & (least > floor)
         clearances[:, step], values[:, step] = torch.where(going, least, floor), torch.where(going, value, floor)
     return Rollouts(clearances, values, marked)
+
+
+def stays_safe(cbf: CBF, starts: Tensor, stepping: Stepping, horizon: float, reserve: float = 0.0) -> Tensor:
+    """Whether c stays positive from each start under the CBF's own policy."""
+    steps = max(1, round(horizon / stepping.period))
+    parts = starts.split(max(1, MOST_CELLS // steps))
+    return torch.cat([roll_out(cbf, part, stepping, steps, reserve, 0.0).clearances[:, -1] > 0 for part in parts])
+
+
+def values(cbf: CBF, states: Tensor) -> Tensor:
+    """V without gradients, by the fastest route for the device."""
+    if states.device.type == "cpu":
+        return torch.from_numpy(compiled.value(compiled.compile_cbf(cbf), states.double().contiguous().numpy())).float()
+    with torch.no_grad():
+        return torch.cat([cbf(part) for part in states.split(2**18)])

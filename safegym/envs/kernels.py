@@ -5,7 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from safegym.systems.native import Floats, Rows, call, inner, kernel
+from safegym.arrays import Floats, Rows
+from safegym.codegen.native import call, inner, kernel
 
 LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC = range(6)
 """The rows of the state table."""

@@ -7,13 +7,13 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from safegym.envs.drawing.drawn import Drawn
-from safegym.envs.drawing.episode import Snapshot
+from safegym.arrays import Floats
 from safegym.envs.simulation import Simulation
 from safegym.envs.single import Receipt, named_goal
 from safegym.envs.task import Task
+from safegym.rendering.drawn import Drawn
+from safegym.rendering.episode import Snapshot
 from safegym.systems import registry
-from safegym.systems.native import Floats
 from safegym.systems.plants.skid_steer import SkidSteer
 
 GOAL = 14.0 + 0j
@@ -160,6 +160,6 @@ class PedestrianEnv(Drawn, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         return self.episode.snapshot(self._drawn_state(), named_goal(self.simulation, 0), self.dt)
 
     def make_scene(self, size: tuple[int, int]) -> Any:
-        from safegym.envs.drawing.scenes.plaza import PlazaScene
+        from safegym.rendering.scenes.plaza import PlazaScene
 
         return PlazaScene(self.system, size, COLLISION_DISTANCE / 2)

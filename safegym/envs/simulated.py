@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from safegym.arrays import Floats
 from safegym.envs.simulation import Admits, Simulation
 from safegym.envs.task import Task
-from safegym.systems.native import Floats
 from safegym.systems.system import System
 
 

@@ -9,13 +9,14 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from safegym.arrays import Floats, Rows
+from safegym.codegen import native
+from safegym.codegen.threads import over_rows
 from safegym.envs import kernels
 from safegym.envs.catalog import TASKS
 from safegym.envs.task import Task
-from safegym.systems import native, registry
-from safegym.systems.native import Floats, Rows
+from safegym.systems import registry
 from safegym.systems.system import System
-from safegym.systems.threads import over_rows
 
 _ATTEMPTS, _ATTEMPTS_IN_START_RANGES = 20_000, 200
 

@@ -7,12 +7,12 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from safegym.envs.drawing.drawn import Drawn
-from safegym.envs.drawing.episode import Snapshot
+from safegym.arrays import Floats
 from safegym.envs.simulated import Simulated
 from safegym.envs.simulation import Simulation
 from safegym.envs.task import Task
-from safegym.systems.native import Floats
+from safegym.rendering.drawn import Drawn
+from safegym.rendering.episode import Snapshot
 from safegym.systems.system import System
 
 _ONLY_ROW = np.zeros(1, np.intp)

@@ -10,13 +10,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike, NDArray
 
-from safegym.envs.drawing.drawn import Framed
-from safegym.envs.drawing.episode import Episode
+from safegym.arrays import Flags, Floats
 from safegym.envs.simulated import Simulated
 from safegym.envs.simulation import Simulation
 from safegym.envs.single import Receipt, named_goal
 from safegym.envs.task import Task
-from safegym.systems.native import Flags, Floats
+from safegym.rendering.drawn import Framed
+from safegym.rendering.episode import Episode
 from safegym.systems.system import System
 
 

@@ -6,11 +6,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from safegym.arrays import Floats
 from safegym.cbf import identity
+from safegym.codegen.native import kernel
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems import registry
-from safegym.systems.native import Floats, kernel
 from safegym.systems.system import System
 
 

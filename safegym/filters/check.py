@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safegym.arrays import Flags, Floats, Rows
 from safegym.cbf.compiled import evaluate
 from safegym.cbf.policy import COUNTS, EVERYONE, GOING, Policy, Walkers, advance, hold, new_walkers, place
-from safegym.systems.native import Flags, Floats, Rows, copy, inlined, inner, kernel
-from safegym.systems.threads import over_rows
+from safegym.codegen.native import copy, inlined, inner, kernel
+from safegym.codegen.threads import over_rows
 
 
 class Guard(NamedTuple):

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from safegym.arrays import Floats, Rows
 from safegym.cbf.policy import EVERYONE, Walkers, best_vertex, place
+from safegym.codegen.native import copy, inner, kernel
 from safegym.filters.check import Guard, check_backup, is_in_set, try_controls
 from safegym.filters.recovery import AS_TRAINED, best_effort, policy_control
 from safegym.filters.status import FilterStatus
-from safegym.systems.native import Floats, Rows, copy, inner, kernel
 
 PASSED, CORRECTED, BACKUP, UNSAFE = map(int, FilterStatus)
 

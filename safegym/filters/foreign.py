@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from safegym.codegen.integrator import Stepping
 from safegym.filters.safety import SafetyFilter
-from safegym.systems import native
+from safegym.systems.plant import Plant
 
 _PROBES = 4000
 _CLEARANCE_STEPS, _MARGIN_STEPS = 2, 5
@@ -19,6 +20,6 @@ def integration_margins(safety: SafetyFilter) -> dict[str, float]:
         return {}
     controls = system.vertices[np.arange(len(x)) % len(system.vertices)]
     exact = safety.predict(x, controls)
-    native.hold_rows(native.address(system.equations, "euler"), x, controls, safety.dt, 1)
+    Plant(system, Stepping(safety.dt)).hold(x, controls)
     error = float(np.quantile(abs(system.c(x) - system.c(exact)), 0.75))
     return {"clearance": tuning.clearance + _CLEARANCE_STEPS * error, "margin": tuning.margin + _MARGIN_STEPS * error}

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from safegym.arrays import Floats
 from safegym.cbf import compiled
 from safegym.filters.check import Guard, accepts, admitted
 from safegym.filters.recovery import backup_control, recovery_scores
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems.controls import ControlSet
-from safegym.systems.native import Floats
 
 _SLACK_WEIGHT = 1e4
 _COMMITMENT = 10

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from safegym.arrays import Floats
 from safegym.cbf.policy import EVERYONE, Walkers, advance, hold, new_walkers, place
+from safegym.codegen.native import inlined, kernel
 from safegym.filters.check import Guard, is_trusted
-from safegym.systems.native import Floats, inlined, kernel
 
 FULL_STRENGTH, AS_TRAINED = -2, -1
 RESCUE_PERIODS = 4

@@ -8,18 +8,18 @@ import numba
 import numpy as np
 from numpy.typing import ArrayLike
 
+from safegym.arrays import Floats
 from safegym.cbf import compiled
 from safegym.cbf.policy import Walkers, new_walkers
 from safegym.cbf.storage import CBFSource, load_all
+from safegym.codegen import native
+from safegym.codegen.threads import over_rows
 from safegym.filters import general
 from safegym.filters.check import Guard, admitted
 from safegym.filters.decision import decide_rows
 from safegym.filters.guard import build_guard
 from safegym.filters.status import FilterResult, FilterStatus
-from safegym.systems import native
-from safegym.systems.native import Floats
 from safegym.systems.system import System, check_period
-from safegym.systems.threads import over_rows
 
 _STATUSES = {float(status): status for status in FilterStatus}
 _TRACKING_GAIN = 5.0

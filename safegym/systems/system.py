@@ -5,7 +5,7 @@ import functools
 import math
 import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar, dataclass_transform
 
@@ -13,16 +13,16 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
+from safegym.codegen import executors
+from safegym.codegen.integrator import Stepping
 from safegym.errors import one_line, unknown
 from safegym.math import Scalar
-from safegym.systems import executors
 from safegym.systems.constraints import Constraint
 from safegym.systems.controls import ControlSet, Polytope
 from safegym.systems.domain import Domain
-from safegym.systems.integrator import Stepping
+from safegym.systems.equations import PROBES, Equations, significant
 from safegym.systems.mirrors import Mirror, holding
 from safegym.systems.quantities import Range
-from safegym.systems.tracing import PROBES, Equations, significant
 from safegym.systems.variables import Control, Named, State
 
 _MAX_SUBSTEPS = 10_000
@@ -45,6 +45,16 @@ class _Parameterised:
         restated = {name: field.type for name, field in inherited.items() if name in vars(cls)}
         cls.__annotations__ = restated | cls.__annotations__
         dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False)
+
+
+class _Declared:
+    """A property that an instance's own value hides. Unlike a `cached_property`, it can be pickled with its class."""
+
+    def __init__(self, getter: Callable[[Any], Any]) -> None:
+        self._getter = getter
+
+    def __get__(self, system: Any, owner: type | None = None) -> Any:
+        return self if system is None else self._getter(system)
 
 
 @functools.cache
@@ -95,8 +105,7 @@ class System(_Parameterised):
         for name in ("states", "controls", "mirrors"):
             # A plain property would hide what `domain` and `limits` change.
             if isinstance(declared := vars(cls).get(name), property) and declared.fget:
-                setattr(cls, name, functools.cached_property(declared.fget))
-                vars(cls)[name].__set_name__(cls, name)
+                setattr(cls, name, _Declared(declared.fget))
         super().__init_subclass__()
 
     def dynamics(self, x: Named, u: Named) -> Sequence[Scalar]:

@@ -5,13 +5,13 @@ import torch
 
 from safegym.agents.hostile import random_controls
 from safegym.cbf.network import CBF
+from safegym.cbf.rollouts import stays_safe
 from safegym.cbf.tuning import Tuning
+from safegym.codegen.integrator import Stepping
+from safegym.evaluation.closed_loop import ClosedLoop, Mismatch, stress
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterStatus
-from safegym.systems.integrator import Stepping
-from safegym.systems.tracing import significant
-from safegym.training.closed_loop import ClosedLoop, Mismatch, stress
-from safegym.training.labels import stays_safe
+from safegym.systems.equations import significant
 from safegym.training.sampler import Sampler
 from safegym.training.trust import NEVER, trusted_levels
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import torch
 
-from safegym.systems.integrator import Stepping
+from safegym.codegen.integrator import Stepping
+from safegym.systems.equations import significant
 from safegym.systems.system import System
-from safegym.systems.tracing import significant
 from safegym.training.recipe import Recipe, Search
 from safegym.training.search import search
 

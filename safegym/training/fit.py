@@ -92,7 +92,8 @@ def run(trainer: "VertexCBFTrainer", folder: Path) -> dict[str, Any]:
     """Fit into `folder`, from its checkpoint if it has one, and return the metrics."""
     import numpy as np
 
-    from safegym.training import config, evaluation, ground_truth, plots
+    from safegym.evaluation import ground_truth, plots, report
+    from safegym.training import config
 
     if done := finished(folder):
         return done
@@ -106,7 +107,7 @@ def run(trainer: "VertexCBFTrainer", folder: Path) -> dict[str, Any]:
     cbf.save(folder / "cbf.safetensors")
 
     truth = ground_truth.closed_form(cbf.system)
-    metrics = evaluation.measure(cbf, np.random.default_rng([trainer.recipe.seed, 2**32]), truth, trainer.closed_loop)
+    metrics = report.measure(cbf, np.random.default_rng([trainer.recipe.seed, 2**32]), truth, trainer.closed_loop)
     plots.save_slice(folder / "slice.png", cbf, truth=truth)
     write_whole(folder / "history.json", json.dumps(trainer.history))
     return record(folder, metrics | {"seconds": round(time.perf_counter() - started, 1)})
@@ -115,6 +116,6 @@ def run(trainer: "VertexCBFTrainer", folder: Path) -> dict[str, Any]:
 if __name__ == "__main__":
     import sys
 
-    from safegym.cli import main
+    from safegym.commands.main import main
 
     sys.exit(main(["fit", *sys.argv[1:]]))

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from safegym.systems import native
-from safegym.systems.native import Floats, call, copy, inner, kernel
+from safegym.arrays import Floats
+from safegym.codegen import native
+from safegym.codegen.native import call, copy, inner, kernel
+from safegym.codegen.threads import over_rows
+from safegym.evaluation.ground_truth import SafeSet, closed_form
 from safegym.systems.system import System
-from safegym.systems.threads import over_rows
 
 MAX_STATES = 4
 _SIDES = {1: 2001, 2: 301, 3: 81, 4: 33}
@@ -112,3 +114,8 @@ class GridSolution:
 
     def __call__(self, states: Floats) -> NDArray[np.bool_]:
         return self.value(states) > 0
+
+
+def true_set(system: System, horizon: float) -> SafeSet | None:
+    """The best ground truth at hand, or None for a system that is too large."""
+    return closed_form(system) or (GridSolution(system, horizon) if serves(system) else None)

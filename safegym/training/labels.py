@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from safegym.cbf.network import CBF
-from safegym.cbf.rollouts import roll_out
-from safegym.systems.integrator import Stepping
+from safegym.cbf.rollouts import MOST_CELLS, roll_out
+from safegym.codegen.integrator import Stepping
 
 FLOOR = -2.0
 """A rollout stops once c falls to this many times the CBF's scale."""
@@ -21,8 +21,6 @@ _FORGETTING = 6.0
 """The pull looks about one part in this many of the horizon ahead."""
 _SHRINK = 5.0
 """The pull also shrinks positive labels, so that it has a slope far from V = 0 too."""
-_CELLS = 2**22
-"""The most rollout steps held in memory at once."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class RolloutLabeller:
         """States along each rollout, the starts first, and a target for V at each."""
         marks = tuple(np.unique((np.linspace(0, 1, _MARKS) ** 2 * self.steps / 3).round().astype(int)).tolist())
         states, targets = zip(
-            *(self._label(cbf, part, marks) for part in starts.split(max(1, _CELLS // self.steps))), strict=True
+            *(self._label(cbf, part, marks) for part in starts.split(max(1, MOST_CELLS // self.steps))), strict=True
         )
         x, target = torch.cat(states, 1).flatten(0, 1), torch.cat(targets, 1).flatten()
         # A state at which the rollout had already stopped says nothing.
@@ -70,10 +68,3 @@ class RolloutLabeller:
             shrunk = torch.where(target > 0, target * torch.exp(-_SHRINK * self.pull * nearness), target)
             target = shrunk - self.pull * cbf.scale * nearness
         return states.transpose(0, 1), torch.minimum(target, cbf.system.c(states).T)
-
-
-def stays_safe(cbf: CBF, starts: Tensor, stepping: Stepping, horizon: float, reserve: float = 0.0) -> Tensor:
-    """Whether c stays positive from each start under the CBF's own policy."""
-    steps = max(1, round(horizon / stepping.period))
-    parts = starts.split(max(1, _CELLS // steps))
-    return torch.cat([roll_out(cbf, part, stepping, steps, reserve, 0.0).clearances[:, -1] > 0 for part in parts])

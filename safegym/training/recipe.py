@@ -6,26 +6,12 @@ import pydantic
 from pydantic import Field
 
 from safegym.cbf.tuning import Share
-from safegym.errors import unknown
-from safegym.systems.quantities import NonNegative, Number, Positive
+from safegym.evaluation.settings import Plot, Validation
+from safegym.systems.quantities import Count, Fraction, NonNegative, Positive, Section, Whole
 
-Whole = Annotated[int, Field(strict=True, ge=0, le=10**8)]
-Count = Annotated[Whole, Field(ge=1)]
-Fraction = Annotated[Number, Field(ge=0, le=1)]
+Parameters = Annotated[dict[str, Any], pydantic.BeforeValidator(lambda given: {} if given is None else given)]
 TREE_METHODS = ("beam", "stochastic_beam", "branch_and_bound")
 SearchMethod = Literal["beam", "stochastic_beam", "branch_and_bound", "mppi", "cem", "icem", "random_shooting", "none"]
-
-
-class Section(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        # A heading with every line under it commented out reads as None.
-        given = {} if given is None else given
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(unknown("key", key, cls.model_fields))
-        return given
 
 
 class Network(Section, frozen=True):
@@ -104,31 +90,10 @@ class Refine(Section, frozen=True):
     """The final level gives up this much safe volume to remove one of false-safe volume."""
 
 
-class Validation(Section, frozen=True):
-    """The paper's protocol."""
-
-    horizon: Positive | None = None
-    step: Positive | None = None
-    samples: Count = 10_000
-    """Rollouts from the predicted set; a quarter as many start outside it."""
-    episodes: Count = 100
-    """Closed-loop episodes for each hostile agent."""
-    floor: bool = True
-    """Whether the filter may, as a last resort, give up the states where V is low."""
-
-
-class Plot(Section, frozen=True):
-    """The slice that is drawn."""
-
-    axes: tuple[str, str] | None = None
-    at: dict[str, Number] = {}
-    """The values of the other states; by default they are at rest."""
-
-
 class Recipe(Section, frozen=True):
     env: str | None = None
     """A built-in name, a Gymnasium id, or file.py:Class."""
-    params: Annotated[dict[str, Any], pydantic.BeforeValidator(lambda given: {} if given is None else given)] = {}
+    params: Parameters = Field(default_factory=dict)
     """The system's parameters."""
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)] = 0
     maximal: bool = False

@@ -4,24 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safegym.cbf import compiled
 from safegym.cbf.network import CBF
-from safegym.systems import executors, native
-from safegym.systems.integrator import Stepping
+from safegym.cbf.rollouts import values
+from safegym.codegen import executors, native
+from safegym.codegen.integrator import Stepping
 from safegym.systems.system import System
 
 _CANDIDATES = 12
 """States screened for each one chosen."""
 _BAND = 0.2
 """The half-width, as a share of the focus, of the band about V = 0 that is favoured."""
-
-
-def values(cbf: CBF, states: Tensor) -> Tensor:
-    """V without gradients, by the fastest route for the device."""
-    if states.device.type == "cpu":
-        return torch.from_numpy(compiled.value(compiled.compile_cbf(cbf), states.double().contiguous().numpy())).float()
-    with torch.no_grad():
-        return torch.cat([cbf(part) for part in states.split(2**18)])
 
 
 class Sampler:

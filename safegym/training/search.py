@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from safegym.agents.sampling import SamplingOptimiser
-from safegym.systems import executors
-from safegym.systems.integrator import Stepping
+from safegym.codegen import executors
+from safegym.codegen.integrator import Stepping
 from safegym.systems.system import System
 from safegym.training.recipe import TREE_METHODS, Search
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from safegym.codegen.threads import thread_count
 from safegym.errors import unknown
 from safegym.files import write_whole
 from safegym.systems import registry
-from safegym.systems.threads import thread_count
 from safegym.training import fit, sources
 from safegym.training.recipe import SearchMethod
 

@@ -14,14 +14,16 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from safegym.cbf.network import CBF
+from safegym.cbf.rollouts import stays_safe, values
+from safegym.evaluation import plots
+from safegym.evaluation.closed_loop import ClosedLoop
 from safegym.systems import registry
-from safegym.training import calibration, config, defaults, losses, plots, sources
+from safegym.training import calibration, config, defaults, losses, sources
 from safegym.training.checkpoint import Checkpoint
-from safegym.training.closed_loop import ClosedLoop
 from safegym.training.descent import Descent
-from safegym.training.labels import FLOOR, RolloutLabeller, stays_safe
+from safegym.training.labels import FLOOR, RolloutLabeller
 from safegym.training.losses import Collocation, Labelled
-from safegym.training.sampler import Sampler, values
+from safegym.training.sampler import Sampler
 from safegym.training.search import search
 
 _STAGE = 250

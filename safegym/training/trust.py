@@ -7,16 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safegym.arrays import Floats
 from safegym.cbf.network import CBF
-from safegym.cbf.rollouts import roll_out
+from safegym.cbf.rollouts import roll_out, stays_safe, values
+from safegym.codegen import native
 from safegym.filters.check import admitted
 from safegym.filters.guard import build_guard
 from safegym.filters.recovery import RESCUE_PERIODS
-from safegym.systems import native
-from safegym.systems.native import Floats
-from safegym.systems.tracing import significant
-from safegym.training.labels import stays_safe
-from safegym.training.sampler import Sampler, values
+from safegym.systems.equations import significant
+from safegym.training.sampler import Sampler
 
 NEVER = 1e30
 _LEVELS = 0.05 * 1.1 ** np.arange(40)

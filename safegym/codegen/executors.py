@@ -1,0 +1,90 @@
+"""Print traced equations as Python, and run that one text on NumPy arrays or torch tensors.
+
+The generated functions take and return sequences of components, so a batch is laid out component-first.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import sympy
+from sympy.printing.str import StrPrinter
+
+from safegym.codegen.integrator import integrators
+
+_ELEMENTARY = ("sin", "cos", "tan", "tanh", "atan", "atan2", "exp", "log", "sqrt")
+_PRIMITIVE = ("absolute", "minimum", "maximum", "logaddexp", "select", "wrap_angle")
+FUNCTION_NAMES = _ELEMENTARY + _PRIMITIVE
+
+
+class _Printer(StrPrinter):
+    """Every number as an exact float, so that compiled tuples have one type; whole exponents stay whole."""
+
+    def _print(self, expr: Any, **settings: Any) -> str:
+        if isinstance(expr, sympy.Number | sympy.NumberSymbol):
+            return repr(float(expr))
+        return str(super()._print(expr, **settings))
+
+    def _print_Pow(self, expr: Any, rational: bool = False) -> str:
+        if expr.exp.is_Integer and expr.exp > 0:
+            return f"({self._print(expr.base)})**{int(expr.exp)}"
+        return str(super()._print_Pow(expr, rational))
+
+
+def function_source(signature: str, result: Any) -> str:
+    """A function that returns `result`, an expression or a list of them, with common terms computed once."""
+    several = isinstance(result, list)
+    expressions = [sympy.sympify(part) for part in (result if several else [result])]
+    shared, reduced = sympy.cse(expressions, symbols=sympy.numbered_symbols("t", real=True), order="none")
+    show = _Printer({"order": "none"}).doprint
+    lines = [f"{name} = {show(value)}" for name, value in shared]
+    lines.append("return " + " ".join(show(part) + "," * several for part in reduced))
+    return f"@jit\ndef {signature}:\n" + "".join(f"    {line}\n" for line in lines) + "\n\n"
+
+
+def _wrap_angle(angle: Any) -> Any:
+    return (angle + math.pi) % (2 * math.pi) - math.pi
+
+
+def _numpy_functions() -> dict[str, Callable[..., Any]]:
+    functions = {name: getattr(np, name) for name in (*_ELEMENTARY, "absolute", "minimum", "maximum", "logaddexp")}
+    return functions | {"select": lambda switch, a, b: np.where(switch > 0, a, b), "wrap_angle": _wrap_angle}
+
+
+def _torch_functions() -> dict[str, Callable[..., Any]]:
+    import torch
+
+    def on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*values: Any) -> Any:
+            like = next(value for value in values if isinstance(value, torch.Tensor))
+            return function(*(v if isinstance(v, torch.Tensor) else like.new_full((), v) for v in values))
+
+        return call
+
+    functions = {name: getattr(torch, name) for name in (*_ELEMENTARY, "absolute")}
+    functions |= {name: on_tensors(getattr(torch, name)) for name in ("minimum", "maximum", "logaddexp", "atan2")}
+    return functions | {"select": on_tensors(lambda s, a, b: torch.where(s > 0, a, b)), "wrap_angle": _wrap_angle}
+
+
+@functools.lru_cache(maxsize=256)
+def load(source: str, library: str) -> SimpleNamespace:
+    """The functions in `source`, and the integrators built on them, for "numpy" or "torch"."""
+    scope: dict[str, Any] = _torch_functions() if library == "torch" else _numpy_functions()
+    scope["jit"] = lambda function: function
+    exec(source, scope)
+    if "rate" in scope:
+        scope["hold_euler"], scope["hold_rk4"] = integrators(scope)
+    return SimpleNamespace(**scope)
+
+
+def stack(components: Sequence[Any], like: Any, axis: int = -1) -> Any:
+    """Join components, of which some may be constants, into one array with the shape and type of `like`."""
+    if isinstance(like, np.ndarray | np.generic):
+        return np.stack([np.broadcast_to(np.asarray(part, like.dtype), like.shape) for part in components], axis)
+    import torch
+
+    parts = [part.expand_as(like) if torch.is_tensor(part) else torch.full_like(like, part) for part in components]
+    return torch.stack(parts, axis)

@@ -1,0 +1,1 @@
+"""The ``safegym`` command, with a file for each subcommand."""

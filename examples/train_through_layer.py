@@ -15,7 +15,7 @@ torch.manual_seed(0)
 torch.set_num_threads(1)
 env = safegym.CBFSafetyWrapper(gym.make("safegym/DoubleIntegrator2D-v0", normalize_actions=False))
 system, goal = env.unwrapped.system, torch.tensor(list(env.unwrapped.goal.values()))
-layer = safegym.CBFLayer("DoubleIntegrator2D").requires_grad_(False)
+layer = safegym.CBFLayer("DoubleIntegrator2D")
 policy = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2), torch.nn.Tanh())
 optimiser = torch.optim.Adam(policy.parameters(), lr=1e-2)
 

@@ -8,7 +8,6 @@ import cvxpy as cp
 import numpy as np
 import pytest
 import torch
-from cvxpylayers.torch import CvxpyLayer
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -65,7 +64,8 @@ def test_gradients_match_cvxpylayers():
     feasible = torch.maximum(a * lower, a * upper).sum(1) + b > 0.05
     arguments = [part[feasible].requires_grad_() for part in arguments]
     program, parameters, v = problem(3)
-    (theirs,) = CvxpyLayer(program, parameters, [v], solver_args={"solver": "active_set"})(*arguments)
+    layer_class = pytest.importorskip("cvxpylayers.torch").CvxpyLayer
+    (theirs,) = layer_class(program, parameters, [v], solver_args={"solver": "active_set"})(*arguments)
     ours, weights = solve_qp(*arguments), u[feasible].flip(0)
     assert (ours != arguments[0].clamp(*arguments[3:])).any(1).sum() > 10
     for mine, reference in zip(
@@ -102,6 +102,15 @@ def test_bad_rows_are_refused(change, message):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_short_floats_are_off_by_one_rounding_and_stay_in_the_box(dtype):
+    rows = [part.to(dtype) for part in random_rows(2, 2000, 4)[:3]]
+    result, exact = solve_qp(*rows, -0.3, 0.3), solve_qp(*(part.double() for part in rows), -0.3, 0.3)
+    assert result.dtype == dtype
+    assert result.double().abs().max() <= 0.3
+    assert (result - exact).abs().max() < 0.3 * torch.finfo(dtype).eps
+
+
 def states_and_controls(system, count, rng):
     limits = system.control_set
     return system.region.sample(count, rng), rng.uniform(limits.low, limits.high, (count, len(limits.low)))
@@ -119,7 +128,7 @@ def test_the_layer_is_the_compiled_plain_qp(name, rng):
 
 
 def test_the_layer_is_differentiable_in_state_control_and_weights(rng):
-    layer = safegym.CBFLayer("DoubleIntegrator2D").double()
+    layer = safegym.CBFLayer("DoubleIntegrator2D", trainable=True).double()
     x, u = states_and_controls(layer.system, 2000, rng)
     corrected = safegym.SafetyFilter("DoubleIntegrator2D", verify=False)(x, u).status == safegym.FilterStatus.CORRECTED
     x, u = (torch.tensor(part[corrected][:4], requires_grad=True) for part in (x, u))
@@ -133,6 +142,7 @@ def test_the_layer_is_differentiable_in_state_control_and_weights(rng):
 
 
 def test_the_cvxpylayers_route_agrees_and_can_be_copied_after_use(rng):
+    pytest.importorskip("cvxpylayers")
     exact, library = (safegym.CBFLayer("Quadrotor", solver) for solver in ("exact", "cvxpylayers"))
     x, u = (torch.tensor(part, dtype=torch.float32) for part in states_and_controls(exact.system, 200, rng))
     u.requires_grad_()
@@ -149,6 +159,7 @@ def test_the_cvxpylayers_route_agrees_and_can_be_copied_after_use(rng):
 
 
 def test_the_layer_serves_a_polytope_as_the_filter_does(diff_drive_cbf, rng):
+    pytest.importorskip("cvxpylayers")
     x, u = states_and_controls(diff_drive_cbf.system, 100, rng)
     layer = safegym.CBFLayer(diff_drive_cbf)(torch.tensor(x), torch.tensor(u)).detach()
     np.testing.assert_allclose(layer, safegym.SafetyFilter(diff_drive_cbf, verify=False)(x, u).control, atol=0.02)

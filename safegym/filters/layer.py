@@ -1,29 +1,74 @@
 """`CBFLayer`: the QP as a differentiable torch module."""
 
+import contextlib
+import copy
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from safegym.cbf import identity
 from safegym.cbf.network import CBF
 from safegym.cbf.storage import CBFSource, load_all
-from safegym.filters.convex import solve_with_cvxpylayers
-from safegym.filters.qp import solve_qp
+from safegym.cbf.tuning import Tuning
+from safegym.filters import convex
+from safegym.filters.qp import rounded_within, solve_qp, working_dtype
 from safegym.systems.system import System
+
+
+class _Placed(NamedTuple):
+    """What a call needs, on its device and in its type."""
+
+    low: Tensor
+    high: Tensor
+    frozen: tuple[CBF, ...]
+
+
+def _inequality(cbf: CBF, tuning: Tuning, x: Tensor, middle: Tensor, half: Tensor) -> tuple[Tensor, Tensor]:
+    """L_fV + L_gV·u + α(V − margin) ≥ 0 as a·v + b ≥ 0, for the normalised control v in u = middle + half·v."""
+    value, drift, gains = (part.to(half.dtype) for part in cbf.lie(x))
+    return gains * half, drift + gains @ middle + tuning.alpha * (value - tuning.margin)
+
+
+def _are_one(first: CBF, second: CBF) -> bool:
+    """Whether two CBFs for one plant have the same V."""
+    if (first.hidden, first.scale, first.beta) != (second.hidden, second.scale, second.beta):
+        return False
+    pairs = zip(first.parameters(), second.parameters(), strict=True)
+    return (
+        all(torch.equal(ours.cpu().float(), theirs.cpu().float()) for ours, theirs in pairs)
+        and identity.describe(first.system) == identity.describe(second.system)
+        and np.array_equal(identity.fingerprint(first.system)["c"], identity.fingerprint(second.system)["c"])
+    )
+
+
+def _accept_same_weights(layer: "CBFLayer", state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """A frozen layer has no state, but takes that of a trainable one whose weights have not moved."""
+    for name, ours in nn.ModuleList(layer.cbfs).state_dict(prefix=f"{prefix}cbfs.").items():
+        theirs = state.pop(name, ours)
+        if ours.shape != theirs.shape or not torch.allclose(ours.to(theirs), theirs, atol=1e-6):
+            raise ValueError(
+                f"{name} differs from the weights of this frozen CBFLayer. Build it with trainable=True to load them, "
+                f"or drop the keys under {prefix}cbfs to keep its own."
+            )
 
 
 class CBFLayer(nn.Module):
     """``layer(x, u)`` is the QP's control for states (..., nx) and controls (..., nu), in physical units.
 
-    It is differentiable in u, x and the CBF's weights. It is the plain QP without the rollout check, so deploy a
-    policy trained through it behind `SafetyFilter`.
+    It is differentiable in u and x. It is the plain QP without the rollout check, so deploy a policy trained through
+    it behind `SafetyFilter`. It works on copies of the CBFs, in `cbfs`, and in float32 at least, also under autocast.
 
     Args:
         cbf: A CBF, a built-in system's name or a file; or a list of them for one plant.
-        solver: "exact" is the closed form, for one CBF and a box; "cvxpylayers" serves everything. By default, the
-            closed form where it applies.
+        solver: "exact" is the closed form, for one CBF and a box; "cvxpylayers" serves everything, where it is
+            installed. By default, the closed form where it applies.
         alpha, margin: Override the stored settings of the QP's row.
+        system: Your own system, for a CBF in a file.
+        trainable: Make the copies' weights parameters. Otherwise the layer has no parameters, submodules or state,
+            so nothing that is done to the model around it reaches them.
     """
 
     def __init__(
@@ -34,46 +79,85 @@ class CBFLayer(nn.Module):
         alpha: float | None = None,
         margin: float | None = None,
         system: System | None = None,
+        trainable: bool = False,
     ) -> None:
         super().__init__()
-        members = [one if isinstance(one, CBF) else CBF.thawed(one.frozen()) for one in load_all(cbf, system)]
-        self.cbfs, self.system = nn.ModuleList(members), members[0].system
-        self.tunings = [member.tuning.but(alpha=alpha, margin=margin) for member in members]
+        members: list[CBF] = []
+        self.tunings: list[Tuning] = []
+        for source in load_all(cbf, system):
+            member = copy.deepcopy(source) if isinstance(source, CBF) else CBF.thawed(source.frozen())
+            member.requires_grad_(trainable).zero_grad()
+            tuning = member.tuning.but(alpha=alpha, margin=margin)
+            listed = zip(members, self.tunings, strict=True)
+            if not any(tuning == other_tuning and _are_one(member, other) for other, other_tuning in listed):
+                members.append(member)
+                self.tunings.append(tuning)
+        self.system, self.trainable = members[0].system, trainable
+        self.cbfs: Any = nn.ModuleList(members) if trainable else tuple(members)
+        self._placed: dict[tuple[torch.device, torch.dtype], _Placed] = {}
+        if not trainable:
+            self.register_load_state_dict_pre_hook(_accept_same_weights)
+
         has_closed_form = len(members) == 1 and self.system.control_set.is_box
         self.solver = solver or ("exact" if has_closed_form else "cvxpylayers")
         if self.solver not in ("exact", "cvxpylayers"):
             raise ValueError(f'solver must be "exact" or "cvxpylayers", got {solver!r}')
         if self.solver == "exact" and not has_closed_form:
             raise ValueError('the closed form needs one CBF and a box of controls; use solver="cvxpylayers"')
-        self._limits: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        if self.solver == "cvxpylayers":
+            convex.layer_class()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_placed": {}}
+
+    def extra_repr(self) -> str:
+        return f"system={self.system.name}, solver={self.solver}, trainable={self.trainable}"
 
     def forward(self, x: Tensor, u: Tensor) -> Tensor:
-        controls = self.system.control_set
+        self._check(x, u)
+        kind, dtype = x.device.type, working_dtype(u)
+        autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        placed = self._place(u.device, dtype)
+        with torch.autocast(kind, enabled=False) if autocast else contextlib.nullcontext():
+            control = self._solve(x.to(torch.promote_types(x.dtype, dtype)), u.to(dtype), placed)
+            # Under autocast, whatever comes next casts for itself.
+            return control if autocast else rounded_within(control, u.dtype, placed.low, placed.high)
+
+    def _check(self, x: Tensor, u: Tensor) -> None:
         if not (isinstance(x, Tensor) and isinstance(u, Tensor) and x.is_floating_point() and u.is_floating_point()):
             raise TypeError("CBFLayer takes floating-point torch tensors; SafetyFilter takes NumPy arrays")
         self.system.region.check_shape(x)
-        if u.shape != (expected := (*x.shape[:-1], len(controls.low))):
+        if u.shape != (expected := (*x.shape[:-1], len(self.system.controls))):
             raise ValueError(
                 f"for states of shape {tuple(x.shape)}, u must have shape {expected}, got {tuple(u.shape)}"
             )
         if x.device.type == "cpu" and not (x.isfinite().all() and u.isfinite().all()):
             raise ValueError(f"the {'control' if x.isfinite().all() else 'state'} is not finite")
-        if (u.device, u.dtype) not in self._limits:
-            with torch.inference_mode(False):
-                self._limits[u.device, u.dtype] = u.new_tensor([controls.low.tolist(), controls.high.tolist()])
-        low, high = self._limits[u.device, u.dtype]
-        middle, half = (high + low) / 2, (high - low) / 2
+        if (weight := next(self.cbfs[0].parameters())).dtype != working_dtype(weight):
+            raise TypeError(
+                f"the CBF's weights were cast to {weight.dtype}, which has too few digits for V. Load the CBF again "
+                "and keep it in float32: use torch.autocast, or leave out trainable=True."
+            )
 
-        a, b = [], []
-        for cbf, tuning in zip(self.cbfs, self.tunings, strict=True):
-            value, drift, gains = (part.to(u.dtype) for part in cbf.lie(x))  # type: ignore[operator]
-            a.append(gains * half)
-            b.append(drift + gains @ middle + tuning.alpha * (value - tuning.margin))
+    def _place(self, device: torch.device, dtype: torch.dtype) -> _Placed:
+        if (device, dtype) not in self._placed:
+            controls = self.system.control_set
+            with torch.inference_mode(False):
+                low, high = (torch.tensor(part, dtype=dtype, device=device) for part in (controls.low, controls.high))
+                frozen = () if self.trainable else tuple(copy.deepcopy(cbf).to(dtype).to(device) for cbf in self.cbfs)
+            self._placed[device, dtype] = _Placed(low, high, frozen)
+        return self._placed[device, dtype]
+
+    def _solve(self, x: Tensor, u: Tensor, placed: _Placed) -> Tensor:
+        low, high, frozen = placed
+        middle, half = (high + low) / 2, (high - low) / 2
+        members = zip(frozen or self.cbfs, self.tunings, strict=True)
+        a, b = zip(*(_inequality(cbf, tuning, x, middle, half) for cbf, tuning in members), strict=True)
         wanted = (u.clamp(low, high) - middle) / half
         if self.solver == "exact":
             action = solve_qp(wanted, a[0], b[0], -1.0, 1.0)
         else:
             rows = torch.stack(a, -2).reshape(-1, len(a), len(low)), torch.stack(b, -1).reshape(-1, len(b))
-            action = solve_with_cvxpylayers(controls, wanted.reshape(-1, len(low)), *rows).reshape(expected)
-        control = middle + half * action
+            action = convex.solve_with_cvxpylayers(self.system.control_set, wanted.reshape(-1, len(low)), *rows)
+        control = middle + half * action.reshape(u.shape)
         return control.detach().clamp(low, high) + (control - control.detach())

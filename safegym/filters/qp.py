@@ -87,6 +87,21 @@ class _Projection(torch.autograd.Function):
         return _restored(xp, to_u, shape), _restored(xp, to_a, shape), to_b, *to_bounds
 
 
+def working_dtype(u: Tensor) -> torch.dtype:
+    """At least float32. With fewer digits, the knots of the QP and the phases of a sine network are lost."""
+    return torch.promote_types(u.dtype, torch.float32)
+
+
+def rounded_within(v: Tensor, dtype: torch.dtype, low: Tensor, high: Tensor) -> Tensor:
+    """v in a type that may have fewer digits, and never rounded past a bound."""
+    rounded = v.to(dtype)
+    if dtype == v.dtype:
+        return rounded
+    plain = rounded.detach()
+    inwards = torch.where(plain.to(v.dtype) > high, -math.inf, torch.where(plain.to(v.dtype) < low, math.inf, plain))
+    return rounded + (plain.nextafter(inwards.to(dtype)) - plain)
+
+
 def solve_qp(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tensor | float) -> Tensor:
     """Minimise ‖v − u‖² with a·v + b ≥ 0 and lower ≤ v ≤ upper; if no v does, the nearest that maximises a·v.
 
@@ -98,8 +113,9 @@ def solve_qp(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tens
         raise ValueError(
             f"u and a must be (N, nu) and b (N,), got {tuple(u.shape)}, {tuple(a.shape)}, {tuple(b.shape)}"
         )
-    low, high = (torch.as_tensor(bound, dtype=u.dtype, device=u.device) for bound in (lower, upper))
+    dtype = working_dtype(u)
+    low, high = (torch.as_tensor(bound, dtype=dtype, device=u.device) for bound in (lower, upper))
     for bound in (low, high):
         if bound.ndim > u.ndim or any(n not in (1, m) for n, m in zip(bound.shape[::-1], u.shape[::-1], strict=False)):
             raise ValueError(f"a bound of shape {tuple(bound.shape)} does not fit u, {tuple(u.shape)}")
-    return _Projection.apply(u, a.to(u.dtype), b.to(u.dtype), low, high)  # type: ignore[no-any-return, unused-ignore]
+    return rounded_within(_Projection.apply(u.to(dtype), a.to(dtype), b.to(dtype), low, high), u.dtype, low, high)

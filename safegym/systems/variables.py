@@ -2,11 +2,25 @@
 
 import keyword
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from safegym.errors import unknown
+
+
+def identifier(name: str) -> str:
+    """The name as Python reads it in source code, where the micro sign is a Greek mu and ϕ is φ."""
+    return unicodedata.normalize("NFKC", name)
+
+
+def position(kind: str, name: str, names: Sequence[str]) -> int:
+    """Where the name of a `kind` of variable stands among `names`, in any spelling that Python takes for it."""
+    identifiers = [identifier(known) for known in names]
+    if identifier(str(name)) not in identifiers:
+        raise ValueError(unknown(kind, name, names))
+    return identifiers.index(identifier(name))
 
 
 @dataclass(frozen=True)
@@ -64,10 +78,15 @@ class Named:
     """Components that can be read by name or position, or unpacked."""
 
     def __init__(self, variables: Sequence[Variable], values: Iterable[Any]) -> None:
-        self.__dict__.update(zip((variable.name for variable in variables), values, strict=True))
+        for variable, value in zip(variables, values, strict=True):
+            if (name := identifier(variable.name)) in self.__dict__:
+                raise ValueError(f"two variables are both {name!r} to Python, so equations cannot tell them apart")
+            self.__dict__[name] = value
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(unknown("component", name, self.__dict__))
+        if identifier(name) not in self.__dict__:
+            raise AttributeError(unknown("component", name, self.__dict__))
+        return self.__dict__[identifier(name)]
 
     def __getitem__(self, key: str | int | slice) -> Any:
         return getattr(self, key) if isinstance(key, str) else tuple(self)[key]

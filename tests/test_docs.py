@@ -19,6 +19,9 @@ from safegym.training import config, grid, sweep
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+STEPPING = {"README.md", "agents.md", "envs.md", "tutorial.md"}
+"""The pages that run an agent under the filter."""
+
 
 def blocks(page):
     """Each code block's line of introduction, language and code."""
@@ -43,6 +46,21 @@ def _shortened(tmp_path, monkeypatch):
         monkeypatch.setattr(algorithm, "learn", lambda self, _, *rest, learn=learn: learn(self, 200, *rest))
 
 
+@pytest.fixture
+def costs(monkeypatch):
+    """The cost of every step through a safety wrapper, whoever takes it and whatever becomes of its info."""
+    seen = []
+    for wrapper in (safegym.CBFSafetyWrapper, safegym.VectorCBFSafetyWrapper):
+
+        def step(self, action, unobserved=wrapper.step):
+            *result, info = unobserved(self, action)
+            seen.append(np.max(info["episode_cost"]))
+            return *result, info
+
+        monkeypatch.setattr(wrapper, "step", step)
+    return seen
+
+
 def run_example(script, arguments, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "argv", [script, *arguments])
@@ -64,9 +82,10 @@ def run_command(command, monkeypatch):
 
 @pytest.mark.usefixtures("_shortened")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_a_pages_blocks_run_in_order_and_report_no_violation(page, monkeypatch):
+def test_a_pages_blocks_run_in_order_and_report_no_violation(page, costs, monkeypatch):
     scope = {"__name__": __name__}
     for introduction, language, code in blocks(page):
+        before = len(costs)
         if saved := re.fullmatch(r"Save this as `(.*)`:", introduction):
             Path(saved[1]).write_text(code, encoding="utf-8")
         if language == "python":
@@ -74,8 +93,19 @@ def test_a_pages_blocks_run_in_order_and_report_no_violation(page, monkeypatch):
         else:
             for command in re.split(r"\n|&&", code.strip()):
                 run_command(command, monkeypatch)
-    assert not np.any(scope.get("info", {}).get("episode_cost", 0))
+        assert not any(costs), f"a violation under the filter in:\n{code}"
+        if re.search(r"(?s)SafetyWrapper\(.*\.(step|learn)\(|safegym rollout|train_rl\.py", code):
+            assert len(costs) > before, f"no filtered step was observed in:\n{code}"
+    assert costs or page.name not in STEPPING
     assert page.name != "tutorial.md" or Path("videos/rl-video-episode-0.mp4").stat().st_size > 10_000
+
+
+def test_the_observer_sees_a_violation_under_the_wrapper(costs):
+    env = safegym.CBFSafetyWrapper(safegym.SystemEnv("DoubleIntegrator1D"))
+    # Too fast to stop before the wall.
+    env.reset(options={"state": [0.99, 1.4]})
+    env.step([1.0])
+    assert costs == [1.0]
 
 
 def test_the_control_loop_keeps_a_late_robot_off_the_obstacle():

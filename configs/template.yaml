@@ -1,5 +1,6 @@
 # A recipe for: safegym fit --config configs/template.yaml
 # Every key may be left out. Those commented out show their defaults; null means "derived from the system".
+# A count may be written as 1e5. docs/training.md gives the limits.
 
 env: DoubleIntegrator2D  # a built-in system or a Gymnasium id; give file.py:Class with --env, never here
 

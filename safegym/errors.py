@@ -9,6 +9,17 @@ if TYPE_CHECKING:
     import pydantic
 
 
+class SystemNeededError(ValueError):
+    """A CBF file for a user's own system was opened without that system."""
+
+    def __init__(self, path: object, name: str) -> None:
+        super().__init__(path, name)
+        self.name, self.cause = name, f"{path} was trained for your own {name}, whose code it does not hold"
+
+    def __str__(self) -> str:
+        return f"{self.cause}: pass system={self.name}()"
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is not a known `kind`, and offer the nearest one."""
     by_lower_case = {option.lower(): option for option in known}

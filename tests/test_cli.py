@@ -1,6 +1,8 @@
 import errno
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from moviepy import VideoFileClip
 from PIL import Image
 
 import safegym
+from safegym.cbf.storage import SHIPPED
 from safegym.commands.main import main
 from safegym.evaluation.closed_loop import ClosedLoop
 from safegym.training import calibration, config, trainer
@@ -23,7 +26,7 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 
 def names(folder):
-    return {path.name for path in Path(folder).iterdir()}
+    return {path.name for path in Path(folder).iterdir()} - {".lock"}
 
 
 def test_list_names_every_system(capsys):
@@ -31,8 +34,17 @@ def test_list_names_every_system(capsys):
     assert "Quadrotor           13 states, 4 controls" in capsys.readouterr().out
 
 
+def test_help_imports_no_heavy_library():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "safegym", "--help"], capture_output=True, text=True
+    )
+    assert "rollout" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"argparse", "torch", "numba", "sympy", "pydantic"} == {"argparse"}
+
+
 def test_fit_writes_a_run_and_never_overwrites_one(capsys):
-    command = ["fit", "--env", "doubleintegrator1d", *SMALL[:2], "--maximal", *SMALL[2:]]
+    command = ["fit", "--env", "doubleintegrator1d", "train.steps=250", "--maximal", *SMALL[1:]]
     assert main(command) == 0
     run = Path("runs/DoubleIntegrator1D-maximal")
     assert names(run) == {"cbf.safetensors", "config.yaml", "history.json", "metrics.json", "slice.png"}
@@ -51,15 +63,16 @@ def test_fit_writes_a_run_and_never_overwrites_one(capsys):
 def test_an_interrupted_fit_leaves_whole_files_and_resumes(fault, monkeypatch):
     write, checkpoints = Path.write_bytes, []
 
-    def fail_in_the_second_checkpoint(path, content):
+    def fail_in_the_second_round(path, content):
         checkpoints.extend([path] * (path.suffix == ".pt"))
-        if len(checkpoints) == 2:
+        # The first checkpoint only notes the plant.
+        if len(checkpoints) == 3:
             write(path, content[:100])
             raise fault
         return write(path, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", fail_in_the_second_checkpoint)
+        patch.setattr(Path, "write_bytes", fail_in_the_second_round)
         assert main(["fit", "--env", "DubinsCar", "--maximal", "--out", "run", *SMALL]) in (1, 130)
     assert names("run") == {"checkpoint.pt", "config.yaml"}
     assert main(["fit", "--out", "run", "--resume", "--seed", "5"]) == 2
@@ -114,7 +127,28 @@ def test_a_users_file_is_fitted_evaluated_and_run(capsys):
         ("fit --env DubinsCar search.method=none train.pde_weight=0", "nothing trains"),
         ("fit --env DubinsCar --device gpu", "device must be"),
         ("fit --env DubinsCar --config missing.yaml", "missing.yaml"),
+        ("fit --env DubinsCar speed=2", "did you mean 'params.speed'"),
+        ("fit --env DubinsCar sed=2", "did you mean 'seed'"),
+        ("fit --env DubinsCar rounds=2", "did you mean 'refine.rounds'"),
+        ("fit --env DubinsCar --seed 1 seed=2", "seed is given twice"),
+        ("fit --env DubinsCar env=CartPole", "env is given twice"),
+        ("fit --env DubinsCar horizon=1e6", "the limit is 20,000"),
         ("evaluate", "name a CBF"),
+        ("evaluate DubinsCar --set params.speed=2", "speed is 2.0, not 1.0"),
+        ("evaluate DubinsCar --set params.sped=2 --set params.speed=1", "did you mean 'speed'"),
+        ("evaluate --env DubinsCar --set dt=0.5", "unknown key 'dt'"),
+        ("evaluate DubinsCar --episodes 1e8", "less than or equal to 100000"),
+        (f"evaluate {SHIPPED}/DubinsCar.safetensors --maximal", "not a maximal one"),
+        ("plot DubinsCar --set params.speed=2", "speed is 2.0, not 1.0"),
+        ("plot DubinsCar --at px=1", "an axis of the slice"),
+        ("plot DubinsCar --gallery", "DubinsCar would have no effect with --gallery"),
+        ("plot run --losses --axes px py", "--axes would have no effect with --losses"),
+        ("plot DubinsCar --out slice", "such as .png"),
+        ("rollout --env DubinsCar speed=2", "as in params.speed"),
+        ("rollout --env DubinsCar --no-filter --compare", "--compare would have no effect"),
+        ("rollout --env DubinsCar --no-filter --cbf run", "--cbf would have no effect"),
+        ("sweep --envs DubinsCar --set seed=3", "seed is given twice"),
+        ("sweep --workers 2 --scheduler tcp://127.0.0.1:1", "--workers would have no effect"),
         ("plot DubinsCar --at thta=1", "did you mean 'theta'"),
         ("rollout --env DubinsCar --video out.avi", ".mp4 or .gif"),
         ("sweep --envs DubinsCar --labels mpi", "did you mean 'mppi'"),
@@ -169,13 +203,29 @@ def test_a_sweep_resumes_and_tabulates(capsys):
         encoding="utf-8"
     )
     assert main([*SWEEP, "train.batch=64"]) == 2
-    assert "other settings" in capsys.readouterr().err
+    errors = capsys.readouterr().err
+    assert "other settings" in errors
+    assert "refine.rounds=2 does not apply to --labels vrcd" in errors
 
 
-def test_a_sweep_runs_on_a_dask_cluster(capsys):
+def test_a_users_file_is_swept_on_a_dask_cluster_that_works_in_another_folder(capsys, monkeypatch):
     from distributed import LocalCluster
 
     loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster:
-        assert main([*SWEEP, "--seeds", "0", "1", "--scheduler", cluster.scheduler_address]) == 0
-    assert "| DoubleIntegrator1D | vrcd | 2 |" in capsys.readouterr().out
+    command = [*SWEEP[:2], "swept.py:Sled", *SWEEP[3:]]
+    with LocalCluster(n_workers=1, threads_per_worker=1, **loopback) as cluster:
+        Path("project").mkdir()
+        monkeypatch.chdir("project")
+        command += ["--scheduler", cluster.scheduler_address]
+        shutil.copy(ROBOTS, "swept.py")
+        assert main([*command, "--seeds", "0", "1"]) == 0
+        assert "| Sled | vrcd | 2 |" in capsys.readouterr().out
+
+        Path("swept.py").write_text(ROBOTS.read_text().replace("1 - abs(x.p)", "0.5 - abs(x.p)"))
+        assert main(command) == 2
+        assert "its constraint differs" in capsys.readouterr().err
+        # The worker has already run the file as it was.
+        assert main([*command, "--out", "narrow"]) == 0
+    wide, narrow = (Path(out, "Sled/vrcd/seed-0/metrics.json") for out in ("runs/sweep", "narrow"))
+    assert json.loads(narrow.read_text())["effective_volume"] < 1 / 3
+    assert json.loads(wide.read_text())["effective_volume"] > 1 / 3

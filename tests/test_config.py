@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from safegym import make_system
+from safegym import VertexCBFTrainer, make_system
 from safegym.systems import registry
 from safegym.training import config, defaults
 from safegym.training.recipe import Recipe
@@ -75,11 +76,58 @@ def test_a_recipe_that_trains_nothing_is_refused():
         config.checked({"search": {"method": "none"}, "train": {"pde_weight": 0}}, "")
 
 
+def test_a_whole_number_may_be_written_as_a_float():
+    typed = config.read_overrides(["search.labels=1e5", "train.batch=2.5e2", "network.hidden=[1e1]", "seed=3.0"])
+    recipe = config.checked(config.merged(typed, {"refine": {"rounds": np.int64(7)}}), "")
+    numbers = recipe.search.labels, recipe.train.batch, *recipe.network.hidden, recipe.seed, recipe.refine.rounds
+    assert list(map(repr, numbers)) == ["100000", "250", "10", "3", "7"]
+    for bad in ("1.5", "true", ".inf", "1e-1"):
+        with pytest.raises(ValueError, match="labels: input should be a valid integer"):
+            config.checked(config.read_overrides([f"search.labels={bad}"]), "")
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [
+        ("refine.rollouts=100000000", "500000"),
+        ("search.width=1000000", "20000"),
+        ("horizon=1e6", "20,000"),
+        ("horizon=1e6 maximal=true", "100,000"),
+        ("horizon=1e308", "1000000000000"),
+        ("horizon=4 dt=1e-5", "20,000"),
+        (f"network.hidden=[{','.join(['4096'] * 8)}]", "1,000,000"),
+        ("search.labels=1e8", "5000000"),
+        ("search.labels=5e6 search.width=2e4 search.steps=100", "1,000,000,000,000"),
+        ("search.iterations=1e8", "1000"),
+        ("train.pde_states=1e8", "5000000"),
+        ("train.batch=1e8", "1000000"),
+        ("refine.rounds=1e5 refine.steps=1e5", "10,000,000"),
+        ("horizon=4 refine.rounds=1e4 refine.rollouts=5e5", "100,000,000,000"),
+        ("horizon=4 validation.step=1e-9", "100,000"),
+        ("validation.samples=1e8", "1000000"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_fit_that_could_not_end_is_refused_with_its_limit(settings, limit):
+    key = settings.split()[-1].partition("=")[0].replace("maximal", "horizon")
+    with pytest.raises(ValueError, match=rf"{key}.* (limit is|equal to) {limit}(,? |;|$)") as error:
+        VertexCBFTrainer("DubinsCar", **config.read_overrides(settings.split()))
+    assert "\n" not in str(error.value)
+
+
+def test_a_parameter_in_the_wrong_place_is_shown_its_place_in_python_too():
+    with pytest.raises(ValueError, match=r"params\.speed"):
+        VertexCBFTrainer("DubinsCar", speed=2)
+
+
 @pytest.mark.parametrize("name", registry.BENCHMARK)
 def test_the_papers_recipes_are_complete(name):
     recipe = config.checked(config.read_file(CONFIGS / "paper" / f"{name}.yaml"), name)
     assert (recipe.env, recipe.refine.rounds, recipe.train.batch, recipe.search.lookahead) == (name, 0, "full", 0)
     assert recipe.validation == config.checked(config.packaged(make_system(name), True), name).validation
+    assert (
+        defaults.complete(recipe.filled(horizon=recipe.validation.horizon), make_system(name)).search == recipe.search
+    )
 
 
 def test_the_template_shows_every_key_with_its_true_default(tmp_path):

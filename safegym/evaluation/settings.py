@@ -1,18 +1,20 @@
 """The sections of a recipe that say how its CBF is measured and drawn."""
 
+from typing import Annotated
+
 from pydantic import Field
 
-from safegym.systems.quantities import Count, Number, Positive, Section
+from safegym.systems.quantities import Count, Number, Seconds, Section
 
 
 class Validation(Section, frozen=True):
     """The paper's protocol."""
 
-    horizon: Positive | None = None
-    step: Positive | None = None
-    samples: Count = 10_000
+    horizon: Seconds | None = None
+    step: Seconds | None = None
+    samples: Annotated[Count, Field(le=10**6)] = 10_000
     """Rollouts from the predicted set; a quarter as many start outside it."""
-    episodes: Count = 100
+    episodes: Annotated[Count, Field(le=10**5)] = 100
     """Closed-loop episodes for each hostile agent."""
     floor: bool = True
     """Whether the filter may, as a last resort, give up the states where V is low."""

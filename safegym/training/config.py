@@ -20,6 +20,7 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 20
 MAX_NODES = 10_000
 """Counted with every alias expanded."""
+COMMAND_LINE = "on the command line"
 _INVISIBLE = {"\t": "; YAML is indented with spaces, not tabs", "\u00a0": "; replace the file's no-break spaces"}
 _PACKAGED = Path(__file__).parents[1] / "configs"
 
@@ -46,8 +47,8 @@ def _parse(source: str, text: bytes) -> Any:
         raise ValueError(f"{source}: {' '.join(str(error).split())}") from None
 
 
-def read_file(path: str | os.PathLike[str]) -> Settings:
-    """A recipe file's settings, checked as far as they can be without the system."""
+def parse_file(path: str | os.PathLike[str]) -> Settings:
+    """A recipe file's settings, unchecked."""
     try:
         with Path(path).expanduser().open("rb") as file:
             text = file.read(MAX_BYTES + 1)
@@ -58,6 +59,12 @@ def read_file(path: str | os.PathLike[str]) -> Settings:
     settings = _parse(str(path), text)
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold key: value lines, not a list")
+    return settings
+
+
+def read_file(path: str | os.PathLike[str]) -> Settings:
+    """A recipe file's settings, checked as far as they can be without the system."""
+    settings = parse_file(path)
     checked(settings, str(path), whole=False)
     return settings
 
@@ -80,6 +87,16 @@ def read_overrides(overrides: Sequence[str]) -> Settings:
     return settings
 
 
+def read_system_overrides(overrides: Sequence[str], also: Sequence[str] = ()) -> Settings:
+    """For a command that trains nothing: ``params.NAME=VALUE``, and the keys in `also`."""
+    settings = read_overrides(overrides)
+    for key in sorted(settings.keys() - {"params", *also}):
+        allowed = " and ".join(["the system's parameters", *also])
+        raise ValueError(f"unknown key {key!r}; only {allowed} can be set here, as in params.{key}")
+    checked(settings, COMMAND_LINE)
+    return settings
+
+
 def merged(*layers: Mapping[str, Any]) -> Settings:
     """Later layers win, key by key. An empty heading changes nothing."""
     result: Settings = {}
@@ -92,10 +109,10 @@ def merged(*layers: Mapping[str, Any]) -> Settings:
     return result
 
 
-def checked(settings: Mapping[str, Any], source: str, whole: bool = True) -> Recipe:
+def checked(settings: Mapping[str, Any], source: str, whole: bool = True, system: System | None = None) -> Recipe:
     """The settings as a recipe. Unless they are `whole`, a later layer may still mend a clash between them."""
     try:
-        return Recipe.model_validate(settings, context={"whole": whole})
+        return Recipe.model_validate(settings, context={"whole": whole, "parameters": system and system.parameters})
     except pydantic.ValidationError as error:
         raise ValueError(f"{source}: {one_line(error)}") from None
 

@@ -1,34 +1,120 @@
 """``python -m safegym.training.fit``: train a CBF, validate it, and write the run's folder."""
 
-import itertools
+import contextlib
 import json
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safegym.files import write_whole
+from safegym.training import runs
 
 if TYPE_CHECKING:
+    from safegym.systems.system import System
     from safegym.training.trainer import VertexCBFTrainer
 
-CHECKPOINT, CONFIG, METRICS = "checkpoint.pt", "config.yaml", "metrics.json"
+Settings = dict[str, Any]
 
 
-def _is_taken(folder: Path) -> bool:
-    return folder.exists() and (not folder.is_dir() or any(not p.name.startswith(".") for p in folder.iterdir()))
+@dataclass(frozen=True)
+class Plan:
+    """A fit whose input has been checked, and which has written nothing yet."""
+
+    trainer: "VertexCBFTrainer"
+    folder: Path
+    resumes: bool
+    """Whether the folder holds this very fit already."""
+    may_move: bool
+    """Whether the next numbered folder will do, if this one is taken."""
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[Path]:
+        """Yield the run's folder, in which no other fit can write meanwhile."""
+        if self.resumes and runs.finished(self.folder):
+            yield self.folder
+            return
+        with contextlib.ExitStack() as stack:
+            for folder in runs.numbered(self.folder):
+                with contextlib.suppress(runs.TakenError) if self.may_move else contextlib.nullcontext():
+                    stack.enter_context(self._holding(folder))
+                    break
+            yield folder
+
+    @contextlib.contextmanager
+    def _holding(self, folder: Path) -> Iterator[None]:
+        if not self.resumes:
+            _require_empty(folder)
+        with runs.locked(folder):
+            # Another fit may have come and gone since the last look.
+            if not self.resumes:
+                _require_empty(folder)
+            yield
 
 
-def _default_folder(stem: str, resume: bool) -> Path:
-    """The first free one of runs/NAME, runs/NAME-2, ...; to resume, the last one taken."""
-    previous = Path("runs", stem)
-    for number in itertools.count(1):
-        folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
-        if not _is_taken(folder):
-            break
-        previous = folder
-    return previous if resume else folder
+def _require_empty(folder: Path) -> None:
+    if runs.is_taken(folder):
+        resumable = (folder / runs.CONFIG).exists()
+        raise runs.TakenError(f"{folder} is not empty; choose another --out" + ", or go on with --resume" * resumable)
+
+
+def _require_same_plant(folder: Path, trainer: "VertexCBFTrainer") -> None:
+    from safegym.cbf import storage
+    from safegym.training.checkpoint import Checkpoint
+
+    if (folder / runs.CBF).exists():
+        try:
+            storage.read(folder / runs.CBF, system=trainer.system)
+        except ValueError as error:
+            raise ValueError(f"{folder} cannot be resumed, so choose another --out: {error}") from None
+    Checkpoint(folder / runs.CHECKPOINT, trainer.recipe, trainer.system).load("cpu")
+
+
+def _require_same_settings(folder: Path, earlier: Settings, given: Settings, name: str) -> None:
+    from safegym.training import config, sources
+
+    # A file may be named by another path; whether it holds the same plant is checked later.
+    if sources.without_file(earlier.get("env") or name) != sources.without_file(name):
+        raise ValueError(f"{folder} is a fit of {earlier['env']}, not of {name}")
+    now = config.checked(config.merged(earlier, given, {"env": earlier.get("env")}), "settings")
+    if now != config.checked(earlier, str(folder / runs.CONFIG)):
+        raise ValueError(f"{folder} was started with other settings; resume without changing them")
+
+
+def _typed(env: str | None, overrides: Sequence[str], flags: Settings) -> Settings:
+    """The command line's settings."""
+    from safegym.training import config
+
+    typed, options = config.read_overrides(overrides), {k: v for k, v in flags.items() if v is not None}
+    for key, value in (options | ({"env": env} if env else {})).items():
+        if typed.get(key, value) != value:
+            raise ValueError(f"{key} is given twice, as {value} and as {typed[key]}; leave out {key}={typed[key]}")
+    return typed | options
+
+
+def _system(env: str | None, layers: dict[str, Settings]) -> tuple[str, "System"]:
+    """The system's name and the system, after checking the layers of settings, which are keyed by their source."""
+    from safegym.training import config, sources
+
+    # The other keys wait for the system, since one of them may be a parameter of it in the wrong place.
+    for source, layer in layers.items():
+        config.checked({key: layer[key] for key in layer.keys() & {"env", "params"}}, source)
+    given, system = config.merged(*layers.values()), None
+    if name := env or given.get("env"):
+        if env is None and sources.runs_code(name):
+            raise ValueError(f"a config file never runs code, so pass --env {name} on the command line")
+        try:
+            system = sources.resolve(name, given.get("params"))[0]
+        except ValueError as error:
+            files = [source for source, layer in layers.items() if layer and source != config.COMMAND_LINE]
+            raise ValueError(": ".join([*files[-1:], str(error)])) from None
+    for source, layer in layers.items():
+        config.checked(layer, source, whole=False, system=system)
+    if name is None or system is None:
+        raise ValueError("say which system to fit, as in --env Quadrotor; safegym list shows them")
+    return sources.canonical(name), system
 
 
 def prepare(
@@ -41,76 +127,60 @@ def prepare(
     device: str = "cpu",
     progress: bool = True,
     **flags: Any,
-) -> tuple["VertexCBFTrainer", Path]:
-    """The trainer and the folder for a command line. All bad input is refused here, before anything is written."""
-    from safegym.training import config, sources
+) -> Plan:
+    """The plan for a command line. All bad input is refused here, before anything is written."""
+    from safegym.training import config
+
+    def stored(folder: Path | None) -> Settings:
+        exists = resume and folder and (folder / runs.CONFIG).exists()
+        return config.read_file(folder / runs.CONFIG) if folder and exists else {}
+
+    layers = {str(config_file): config.parse_file(config_file)} if config_file else {}
+    layers[config.COMMAND_LINE] = _typed(env, overrides, flags)
+    name, system = _system(env, {str(out): stored(out)} | layers)
+    given = config.merged(*layers.values())
+
+    first = Path("runs", system.name + "-maximal" * config.checked(given, "settings", whole=False).maximal)
+    folder = out or (runs.latest(first) if resume else first)
+    may_move = not (out or resume)
+    if earlier := stored(folder):
+        _require_same_settings(folder, earlier, given, name)
+    elif not may_move:
+        _require_empty(folder)
+
     from safegym.training.trainer import VertexCBFTrainer
 
-    from_file, typed = config.read_file(config_file) if config_file else {}, config.read_overrides(overrides)
-    config.checked(typed, "on the command line", whole=False)
-    given = config.merged(from_file, typed, {key: value for key, value in flags.items() if value is not None})
-    earlier = config.read_file(out / CONFIG) if resume and out and (out / CONFIG).exists() else {}
-    name = env or given.get("env") or earlier.get("env")
-    if name is None:
-        raise ValueError("say which system to fit, as in --env Quadrotor; safegym list shows them")
-    if env is None and sources.runs_code(name):
-        raise ValueError(f"a config file never runs code, so pass --env {name} on the command line")
-    try:
-        system = sources.resolve(name, config.merged(earlier, given).get("params"))[0]
-    except ValueError as error:
-        raise ValueError(f"{config_file}: {error}" if config_file else str(error)) from None
-
-    folder = out or _default_folder(system.name + "-maximal" * bool(given.get("maximal")), resume)
-    if resume and (folder / CONFIG).exists():
-        earlier = config.read_file(folder / CONFIG)
-        if config.checked(config.merged(earlier, given), "settings") != config.checked(earlier, str(folder / CONFIG)):
-            raise ValueError(f"{folder} was started with other settings; resume without changing them")
-        if earlier["env"] != sources.canonical(name):
-            raise ValueError(f"{folder} is a fit of {earlier['env']}, not of {name}")
-        given = earlier
-    elif _is_taken(folder):
-        raise ValueError(
-            f"{folder} is not empty; choose another --out" + ("" if resume else ", or go on with --resume")
-        )
-    label = sources.canonical(name)
-    return VertexCBFTrainer(name, device=device, progress=progress, **given | {"env": label}), folder
-
-
-def finished(folder: Path) -> dict[str, Any] | None:
-    """A finished run's metrics."""
-    return dict(json.loads((folder / METRICS).read_bytes())) if (folder / METRICS).exists() else None
-
-
-def record(folder: Path, metrics: dict[str, Any]) -> dict[str, Any]:
-    """Write the metrics, which marks the run as finished."""
-    write_whole(folder / METRICS, json.dumps(metrics, indent=2) + "\n")
-    (folder / CHECKPOINT).unlink(missing_ok=True)
-    return metrics
+    trainer = VertexCBFTrainer(name, device=device, progress=progress, **earlier or given | {"env": name})
+    if earlier:
+        _require_same_plant(folder, trainer)
+    return Plan(trainer, folder, bool(earlier), may_move)
 
 
 def run(trainer: "VertexCBFTrainer", folder: Path) -> dict[str, Any]:
-    """Fit into `folder`, from its checkpoint if it has one, and return the metrics."""
+    """Fit into a claimed `folder`, from its checkpoint if it has one, and return the metrics."""
     import numpy as np
 
     from safegym.evaluation import ground_truth, plots, report
     from safegym.training import config
+    from safegym.training.checkpoint import Checkpoint
 
-    if done := finished(folder):
+    if done := runs.finished(folder):
         return done
     started = time.perf_counter()
-    write_whole(folder / CONFIG, config.to_yaml(trainer.recipe))
-    for leftover in folder.glob(".partial-*"):
-        leftover.unlink()
+    write_whole(folder / runs.CONFIG, config.to_yaml(trainer.recipe))
+    # The recipe holds settings derived from the plant, so the plant is noted even before the first round.
+    if not (folder / runs.CHECKPOINT).exists():
+        Checkpoint(folder / runs.CHECKPOINT, trainer.recipe, trainer.system).store({})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the filter did not hold")
-        cbf = trainer.fit(folder / CHECKPOINT)
-    cbf.save(folder / "cbf.safetensors")
+        cbf = trainer.fit(folder / runs.CHECKPOINT)
+    cbf.save(folder / runs.CBF)
 
     truth = ground_truth.closed_form(cbf.system)
     metrics = report.measure(cbf, np.random.default_rng([trainer.recipe.seed, 2**32]), truth, trainer.closed_loop)
-    plots.save_slice(folder / "slice.png", cbf, truth=truth)
-    write_whole(folder / "history.json", json.dumps(trainer.history))
-    return record(folder, metrics | {"seconds": round(time.perf_counter() - started, 1)})
+    plots.save_slice(folder / runs.SLICE, cbf, truth=truth)
+    write_whole(folder / runs.HISTORY, json.dumps(trainer.history))
+    return runs.record(folder, metrics | {"seconds": round(time.perf_counter() - started, 1)})
 
 
 if __name__ == "__main__":

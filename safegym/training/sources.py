@@ -1,9 +1,9 @@
 """Find the system that a user means: a built-in name, a Gymnasium id, ``file.py:Class``, an env or a System."""
 
-import importlib.util
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -18,18 +18,34 @@ def runs_code(name: str) -> bool:
     return ":" in name and registry.find(name) is None
 
 
+_sources_run: dict[Path, bytes] = {}
+
+
+def _module_in(path: Path) -> ModuleType:
+    """The file as a module. It runs again after an edit, since a cluster's workers outlive a sweep."""
+    source, taken = path.read_bytes(), sys.modules.get(path.stem)
+    name = path.stem if taken is None or getattr(taken, "__file__", None) == str(path) else f"_user_{path.stem}"
+    module = sys.modules.get(name)
+    if module is None or module.__file__ != str(path) or _sources_run.setdefault(path, source) != source:
+        # As when the file is run as a script, its neighbours can be imported.
+        sys.path.append(str(path.parent))
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            # Cached bytecode would miss an edit made within the second.
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        _sources_run[path] = source
+    return module
+
+
 def _class_in_file(file: str, name: str) -> type[System]:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise ValueError(f"{file}: no such file")
-    module = sys.modules.get(path.stem)
-    if getattr(module, "__file__", None) != str(path):
-        # As when the file is run as a script, its neighbours can be imported.
-        sys.path.append(str(path.parent))
-        spec = importlib.util.spec_from_file_location(path.stem if module is None else f"_user_{path.stem}", path)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+    module = _module_in(path)
     systems = {
         key: value
         for key, value in vars(module).items()
@@ -68,3 +84,14 @@ def resolve(source: Any, params: Mapping[str, Any] | None = None) -> tuple[Syste
 def canonical(name: str) -> str:
     """A built-in system's own spelling; any other name as it is."""
     return registry.find(name) or name
+
+
+def from_anywhere(name: str) -> str:
+    """The name, such that it means the same in any working folder."""
+    file, _, cls = name.rpartition(":")
+    return f"{Path(file).expanduser().resolve()}:{cls}" if file.endswith(".py") else name
+
+
+def without_file(name: str) -> str:
+    """The class in ``file.py:Class``; any other name as it is."""
+    return name.rpartition(".py:")[2]

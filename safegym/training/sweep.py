@@ -17,7 +17,7 @@ from safegym.codegen.threads import thread_count
 from safegym.errors import unknown
 from safegym.files import write_whole
 from safegym.systems import registry
-from safegym.training import fit, sources
+from safegym.training import fit, runs, sources
 from safegym.training.recipe import SearchMethod
 
 SCHEMES = {
@@ -48,7 +48,7 @@ class Job:
     config_file: Path | None
     maximal: bool | None
 
-    def prepare(self) -> Any:
+    def prepare(self) -> fit.Plan:
         options = {"config_file": self.config_file, "seed": self.seed, "maximal": self.maximal}
         return fit.prepare(self.env, self.overrides, out=self.folder, resume=True, progress=False, **options)  # type: ignore[arg-type]
 
@@ -73,7 +73,7 @@ def plan(
         settings = (*SCHEMES[source], *(item for item in overrides if item.partition("=")[0].strip() not in fixed))
         file = (config / f"{system}.yaml" if config.is_dir() else config).resolve() if config else None
         folder = out.resolve() / system / source / f"seed-{seed}"
-        jobs.append(Job(env, system, source, seed, folder, settings, file, maximal))
+        jobs.append(Job(sources.from_anywhere(env), system, source, seed, folder, settings, file, maximal))
         jobs[-1].prepare()
     if len({job.folder for job in jobs}) < len(jobs):
         raise ValueError("two of the systems have the same class name; sweep them into different folders")
@@ -88,11 +88,14 @@ def run_job(job: Job, threads: int | None) -> Result:
     if threads:
         torch.set_num_threads(threads)
     try:
-        return fit.run(*job.prepare())
-    except EmptySetError:
-        # For a baseline this is a result, as in the paper's table.
-        return fit.record(job.folder, {"empty": True, "effective_volume": 0.0})
-    except (FitError, OSError) as error:
+        fit_plan = job.prepare()
+        with fit_plan.claimed() as folder:
+            try:
+                return fit.run(fit_plan.trainer, folder)
+            except EmptySetError:
+                # For a baseline this is a result, as in the paper's table.
+                return runs.record(folder, {"empty": True, "effective_volume": 0.0})
+    except (FitError, OSError, ValueError) as error:
         return {"error": str(error)}
 
 
@@ -113,9 +116,18 @@ def _executor(workers: int, scheduler: str | None) -> Iterator[Executor]:
         yield client.get_executor(pure=False)
 
 
+def _verified(job: Job, result: Result) -> Result:
+    """The result, unless the worker fitted another plant than ours, as from a module that it imported long ago."""
+    try:
+        job.prepare()
+    except ValueError as error:
+        return {"error": str(error)}
+    return result
+
+
 def run_all(jobs: Sequence[Job], workers: int | None = None, scheduler: str | None = None) -> list[tuple[Job, Result]]:
     """Finished jobs are only read, and interrupted ones go on from their last round."""
-    results = {job: done for job in jobs if (done := fit.finished(job.folder))}
+    results = {job: done for job in jobs if (done := runs.finished(job.folder))}
     waiting, cores = [job for job in jobs if job not in results], thread_count()
     if waiting:
         workers = min(workers or cores, len(waiting))
@@ -124,24 +136,24 @@ def run_all(jobs: Sequence[Job], workers: int | None = None, scheduler: str | No
             futures = {executor.submit(run_job, job, threads): job for job in waiting}
             for future in tqdm(as_completed(futures), total=len(futures), desc="fits", leave=False):
                 results[futures[future]] = future.result()
-    return [(job, results[job]) for job in jobs]
+    return [(job, _verified(job, results[job]) if job in waiting else results[job]) for job in jobs]
 
 
 def write_table(out: Path, results: Sequence[tuple[Job, Result]]) -> str:
     """A Markdown table of mean ± deviation over seeds, saved as table.md."""
     lines = [f"| System | Labels | Runs | {' | '.join(_COLUMNS)} |", "|---" * (3 + len(_COLUMNS)) + "|"]
     for (system, labels), group in itertools.groupby(results, lambda pair: (pair[0].system, pair[0].labels)):
-        runs, cells = [result for _, result in group], []
+        fits, cells = [result for _, result in group], []
         for key, factor, digits in _COLUMNS.values():
-            figures = [factor * run[key] for run in runs if key in run]
+            figures = [factor * run[key] for run in fits if key in run]
             spread = f" ± {statistics.stdev(figures):.{digits}f}" if len(figures) > 1 else ""
             cells.append(f"{statistics.fmean(figures):.{digits}f}{spread}" if figures else "–")
         notes = [
             f"{count} {word}"
             for key, word in (("empty", "empty"), ("error", "failed"))
-            if (count := sum(key in run for run in runs))
+            if (count := sum(key in run for run in fits))
         ]
-        lines.append(f"| {system} | {labels} | {', '.join([str(len(runs)), *notes])} | {' | '.join(cells)} |")
+        lines.append(f"| {system} | {labels} | {', '.join([str(len(fits)), *notes])} | {' | '.join(cells)} |")
     failures = [
         f"\n{job.system}, {job.labels}, seed {job.seed}: {result['error']}"
         for job, result in results

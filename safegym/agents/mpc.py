@@ -1,6 +1,6 @@
 """A model-predictive agent that pursues the reward and knows nothing of the constraint."""
 
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from safegym.agents.sampling import SamplingOptimiser
 from safegym.arrays import Floats
+from safegym.envs.pedestrians import PedestrianEnv
+from safegym.envs.single import SystemEnv
 
 
 class MPCAgent:
@@ -30,9 +32,9 @@ class MPCAgent:
         iterations: int = 3,
         seed: int = 0,
     ) -> None:
-        self._env = cast(Any, env.unwrapped)
-        if not hasattr(self._env, "simulation"):
+        if not isinstance(env.unwrapped, SystemEnv | PedestrianEnv):
             raise TypeError(f"MPCAgent plans with a SystemEnv's model and reward, which {env} does not have")
+        self._env = env.unwrapped
         system, dt = self._env.simulation.system, self._env.dt
         self.horizon, controls = horizon or min(max(5 * system.time_scale, 40 * dt), 60 * dt), system.control_set
         self._optimiser = SamplingOptimiser(controls, "icem", samples, iterations, sigma=0.25)
@@ -41,7 +43,7 @@ class MPCAgent:
         self._plan = self._idle
 
     def __call__(self) -> Floats:
-        state, elapsed = self._env.state, self._env.receipt.steps
+        state, elapsed = self._env.state, self._env.telemetry().steps
 
         def score(plans: Tensor) -> Tensor:
             controls = plans[0].contiguous().numpy()

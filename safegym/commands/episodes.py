@@ -11,6 +11,7 @@ import numpy as np
 
 from safegym.agents.hostile import Adversary, RandomAgent
 from safegym.agents.mpc import MPCAgent
+from safegym.envs.pedestrians import PedestrianEnv
 from safegym.envs.single import SystemEnv
 from safegym.errors import unknown
 from safegym.filters.actions import filter_for
@@ -32,8 +33,8 @@ def make_env(name: str, overrides: Sequence[str] = (), seconds: float | None = N
         steps = gym.spec(env.spec.id).max_episode_steps if env.spec else None
     else:
         env, steps = SystemEnv(sources.resolve(name)[0], **options), None
-    plant: Any = env.unwrapped
-    if not hasattr(plant, "simulation"):
+    plant = env.unwrapped
+    if not isinstance(plant, SystemEnv | PedestrianEnv):
         raise ValueError(f"{name} is not one of safegym's envs; wrap it in Python with CBFSafetyWrapper and get_state=")
     if seconds is not None and not 0 < seconds < math.inf:
         raise ValueError(f"--seconds must be positive, got {seconds}")
@@ -56,7 +57,7 @@ def make_agent(kind: str, env: gym.Env[Any, Any], seed: int, cbf: str | None) ->
 
     def act() -> Any:
         # An env may track several states or none, as with pedestrians; the first is the nearest.
-        states = np.atleast_2d(plant.receipt.state)[:1]
+        states = np.atleast_2d(plant.telemetry().state)[:1]
         return plant.to_action(agent(states)[0] if len(states) else random(np.zeros((1, 0)))[0])
 
     return act

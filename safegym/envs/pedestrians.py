@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Floats
+from safegym.envs.filterable import EnvModel, Filterable, Telemetry
+from safegym.envs.options import refuse_unknown_options
 from safegym.envs.simulation import Simulation
-from safegym.envs.single import Receipt, named_goal
+from safegym.envs.single import named_goal
 from safegym.envs.task import Task
 from safegym.rendering.drawn import Drawn
 from safegym.rendering.episode import Snapshot
@@ -23,9 +25,10 @@ TRACKING_RANGE = 6.0
 """Beyond RelativeUnicycle's domain: at 4 m, a head-on walker can already be too close for a lagging robot to avoid."""
 MAX_PEDESTRIANS = 100
 _SPEEDS, _MEETING_TIMES, _AIM_ERROR, _HEAD_START = (0.5, 1.5), (3.5, 8.0), 0.2, 3.0
+_START_ATTEMPTS = 10_000
 
 
-class PedestrianEnv(Drawn, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
+class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
     """Drive to the goal. Each pedestrian walks a straight course that would meet the robot, driving straight.
 
     The observation is the robot's state, then for each pedestrian, nearest first, the noisy track (px, py, psi, vp) in
@@ -88,9 +91,12 @@ class PedestrianEnv(Drawn, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
     def position(self) -> complex:
         return complex(*self._robot[0, :2])
 
-    @property
-    def receipt(self) -> Receipt:
-        return Receipt(self._tracks[np.hypot(*self._tracks[:, :2].T) <= TRACKING_RANGE], self._elapsed[0], self._action)
+    def model(self) -> EnvModel:
+        return EnvModel(self.system, self.dt, self.normalize_actions)
+
+    def telemetry(self) -> Telemetry:
+        in_range = self._tracks[np.hypot(*self._tracks[:, :2].T) <= TRACKING_RANGE]
+        return Telemetry(in_range, self._elapsed.item(), self._action)
 
     def _intercepting(self) -> tuple[complex, complex]:
         """One pedestrian's position and velocity."""
@@ -122,16 +128,25 @@ class PedestrianEnv(Drawn, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         return np.concatenate([self._robot[0], slots.ravel()]).astype(np.float32).clip(*self._bounds)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        refuse_unknown_options(options, ())
         super().reset(seed=seed)
-        count = self.np_random.integers(self._counts[0], self._counts[1] + 1)
-        self.positions, self.velocities = (
-            np.array([self._intercepting() for _ in range(count)], complex).reshape(-1, 2).T
-        )
         self._robot[:], self._elapsed[:] = 0.0, 0
-        observation = self._observe()
+        observation = self._draw_crowd()
         if self.render_mode is not None:
             self.record_reset(self._drawn_state())
         return observation, {}
+
+    def _draw_crowd(self) -> NDArray[np.float32]:
+        """Place pedestrians until any filter admits them all, and return the observation."""
+        for _ in range(_START_ATTEMPTS):
+            count = self.np_random.integers(self._counts[0], self._counts[1] + 1)
+            self.positions, self.velocities = (
+                np.array([self._intercepting() for _ in range(count)], complex).reshape(-1, 2).T
+            )
+            observation = self._observe()
+            if self.admits is None or np.all(self.admits(self.telemetry().state)):
+                return observation
+        raise ValueError(f"the filter admits none of {_START_ATTEMPTS} crowds; use fewer pedestrians")
 
     def step(self, action: ArrayLike) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         start = self.position

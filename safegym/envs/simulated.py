@@ -1,5 +1,6 @@
 """The attributes that the single and the vector env share."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,16 +8,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from safegym.arrays import Floats
-from safegym.envs.simulation import Admits, Simulation
+from safegym.envs.filterable import EnvModel, Filterable
+from safegym.envs.options import refuse_unknown_options
+from safegym.envs.portable import Portable
+from safegym.envs.simulation import Simulation
 from safegym.envs.task import Task
 from safegym.systems.system import System
 
 
-class Simulated:
+class Simulated(Filterable):
     """What both envs expose of their simulation."""
 
     simulation: Simulation
-    admits: Admits | None = None
+    _reset_options: tuple[str, ...] = ("state",)
 
     @property
     def system(self) -> System:
@@ -52,11 +56,15 @@ class Simulated:
     def to_action(self, control: ArrayLike) -> Floats:
         return self.simulation.to_action(control)
 
-    def restrict_starts(self, admits: Admits | None) -> None:
-        """From now on, start episodes only where ``admits(states)`` is true. The safety wrappers call this."""
-        self.admits = admits
+    def model(self) -> EnvModel:
+        return EnvModel(self.system, self.dt, self.normalize_actions)
+
+    def portable_model(self) -> Portable:
+        """`model`, to be called in another process."""
+        return Portable(functools.partial(EnvModel, *self.model()))
 
     def _forced_start(self, options: Mapping[str, Any] | None, shape: tuple[int, ...]) -> Floats | None:
+        refuse_unknown_options(options, self._reset_options)
         if options is None or options.get("state") is None:
             return None
         x = self.system.region.checked(options["state"])

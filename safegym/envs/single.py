@@ -1,13 +1,14 @@
 """The Gymnasium env for one system."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Floats
+from safegym.envs.filterable import Telemetry
 from safegym.envs.simulated import Simulated
 from safegym.envs.simulation import Simulation
 from safegym.envs.task import Task
@@ -18,20 +19,12 @@ from safegym.systems.system import System
 _ONLY_ROW = np.zeros(1, np.intp)
 
 
-class Receipt(NamedTuple):
-    """What reached a plant: the safety wrappers compare this with what they sent."""
-
-    state: Any
-    steps: Any
-    action: Any
-
-
 def named_goal(simulation: Simulation, elapsed: int) -> dict[str, float]:
     goal, names = simulation.goal(elapsed), simulation.system.region.names
     return {names[i]: float(goal[i]) for i in simulation.goal_states}
 
 
-class SystemEnv(Simulated, Drawn, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
+class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
     """A system and a task as an env. The observation is the state; actions are [−1, 1] unless told otherwise.
 
     A step is several RK4 substeps, and ``info["constraint"]`` is the least c after any of them. A violation
@@ -71,9 +64,8 @@ class SystemEnv(Simulated, Drawn, gym.Env[NDArray[np.float32], NDArray[np.float3
         """The values that the task now asks for, by state name."""
         return named_goal(self.simulation, self._elapsed[0])
 
-    @property
-    def receipt(self) -> Receipt:
-        return Receipt(self.state, self._elapsed.item(), self._action)
+    def telemetry(self) -> Telemetry:
+        return Telemetry(self.state, self._elapsed.item(), self._action)
 
     def snapshot(self) -> Snapshot:
         return self.episode.snapshot(self.state, self.goal, self.dt)

@@ -11,9 +11,10 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Flags, Floats
+from safegym.envs.filterable import Telemetry
 from safegym.envs.simulated import Simulated
 from safegym.envs.simulation import Simulation
-from safegym.envs.single import Receipt, named_goal
+from safegym.envs.single import named_goal
 from safegym.envs.task import Task
 from safegym.rendering.drawn import Framed
 from safegym.rendering.episode import Episode
@@ -44,6 +45,8 @@ class _Streams:
 class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
     """`SystemEnv` in `num_envs` rows. With the same seed it gives what a SyncVectorEnv of single envs gives."""
 
+    _reset_options = ("state", "reset_mask")
+
     def __init__(
         self,
         system: System | str,
@@ -59,8 +62,13 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
     ) -> None:
         if not isinstance(num_envs, int | np.integer) or num_envs < 1:
             raise ValueError(f"num_envs must be a whole number of at least 1, got {num_envs!r}")
+        is_count = isinstance(max_episode_steps, int | np.integer) and max_episode_steps > 0
+        if not is_count and max_episode_steps not in (None, -1):
+            raise ValueError(
+                f"max_episode_steps must be a whole number of at least 1, or -1 for no limit; got {max_episode_steps!r}"
+            )
         self.simulation = Simulation(system, task, params, dt, normalize_actions)
-        self.num_envs, self.max_episode_steps = int(num_envs), max_episode_steps
+        self.num_envs, self._max_episode_steps = int(num_envs), max_episode_steps
         self.metadata = {"autoreset_mode": AutoresetMode(autoreset_mode), "render_modes": ["rgb_array"]}
         self.set_rendering(render_mode, self.dt)
         self._episodes: dict[int, Episode] = defaultdict(Episode)
@@ -77,8 +85,14 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
         return self._states.copy()
 
     @property
-    def receipt(self) -> Receipt:
-        return Receipt(self.state, self._elapsed.copy(), self._actions)
+    def max_episode_steps(self) -> int | None:
+        """The time limit, if there is one. As in Gymnasium, None asks for the registered one, and −1 for none."""
+        if self._max_episode_steps is None:
+            return self.spec.max_episode_steps if self.spec else None
+        return None if self._max_episode_steps == -1 else self._max_episode_steps
+
+    def telemetry(self) -> Telemetry:
+        return Telemetry(self.state, self._elapsed.copy(), self._actions)
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None

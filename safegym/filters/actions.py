@@ -1,4 +1,4 @@
-"""What the single and the vector wrapper share: finding the CBF, and filtering in an env's own action units."""
+"""What the single and the vector wrapper share: finding the CBF, filtering in an env's own units, and the report."""
 
 import math
 from typing import Any
@@ -13,6 +13,20 @@ from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems import registry
 from safegym.systems.system import System
+
+_PASSED = int(FilterStatus.PASSED)
+
+
+def step_report(applied: Any, status: Any, value: Any, cost: Any, interventions: Any) -> dict[str, Any]:
+    """What the wrappers add to a step's info."""
+    return {
+        "applied_action": applied,
+        "intervened": status != _PASSED,
+        "filter_status": status,
+        "cbf_value": value,
+        "episode_cost": cost,
+        "episode_interventions": interventions,
+    }
 
 
 def filter_for(cbf: Any, system: System | None, dt: float | None, **options: Any) -> SafetyFilter:
@@ -71,6 +85,9 @@ class ActionFilter:
         if wanted.ndim > 1:
             applied = np.where(status[:, None] == FilterStatus.PASSED, action, applied)
         return FilterResult(applied, status, value)
+
+    def to_control(self, action: Any) -> Floats:
+        return self.offset + self.gain * np.asarray(action, float)
 
     def cost_of(self, action: Any, applied: Any) -> Any:
         """The penalty: its weight times the mean squared correction, in normalised units."""

@@ -1,25 +1,150 @@
-"""Wider margins for somebody else's env, whose integrator is unknown."""
+"""Somebody else's env, adapted to the interface that the safety wrapper uses."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium as gym
 import numpy as np
+from numpy.typing import ArrayLike
 
-from safegym.codegen.integrator import Stepping
+from safegym.arrays import Floats
+from safegym.envs.filterable import EnvModel, Filterable, Telemetry
 from safegym.filters.safety import SafetyFilter
-from safegym.systems.plant import Plant
+from safegym.filters.stack import layers
+from safegym.systems.system import System
 
-_PROBES = 4000
-_CLEARANCE_STEPS, _MARGIN_STEPS = 2, 5
-"""The periods of integration error that each margin absorbs. The QP closes a fifth of its gap in each period."""
+GetState = Callable[[gym.Env[Any, Any]], ArrayLike]
+Reset = tuple[Any, dict[str, Any]]
+_RESET_ATTEMPTS = 10_000
+_REPEATS = 100
+"""A start that comes out the same so many times running is the only one."""
 
 
-def integration_margins(safety: SafetyFilter) -> dict[str, float]:
-    """Margins that cover an env that takes one first-order step for each period, as most simple ones do."""
-    system, tuning = safety.system, safety.tunings[0]
-    x = system.region.spread(_PROBES)
-    x = x[safety.admits(x)]
-    if not len(x):
-        return {}
-    controls = system.vertices[np.arange(len(x)) % len(system.vertices)]
-    exact = safety.predict(x, controls)
-    Plant(system, Stepping(safety.dt)).hold(x, controls)
-    error = float(np.quantile(abs(system.c(x) - system.c(exact)), 0.75))
-    return {"clearance": tuning.clearance + _CLEARANCE_STEPS * error, "margin": tuning.margin + _MARGIN_STEPS * error}
+def read_state(get_state: GetState, env: gym.Env[Any, Any], system: System) -> Floats:
+    state = np.array(get_state(env), float, ndmin=1)
+    # An empty list is no rows.
+    return state if state.size else np.empty((0, len(system.states)))
+
+
+class _Start(NamedTuple):
+    result: Reset
+    state: Floats
+    accepted: bool
+
+
+class _Probe(gym.Wrapper[Any, Any, Any, Any]):
+    """Sits directly on the bare env. It notes what reaches it, and lets the adapter choose its start."""
+
+    def __init__(self, env: gym.Env[Any, Any], adapter: "ForeignEnv") -> None:
+        super().__init__(env)
+        self._adapter, self.steps = adapter, 0
+        self.action: Any = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
+        self.steps = 0
+        return self._adapter.reset_bare(seed, options)
+
+    def step(self, action: Any) -> Any:
+        self.steps, self.action = self.steps + 1, np.array(action)
+        # A copy, since some envs scale their action in place.
+        return self.env.step(self.action.copy())
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        return self.env.spec
+
+
+class ForeignEnv(Filterable):
+    """Steps and resets `env`, whose actions are physical controls and whose state `get_state` reads."""
+
+    def __init__(self, env: gym.Env[Any, Any], get_state: GetState, safety: SafetyFilter) -> None:
+        self._env, self._get_state, self._model = env, get_state, EnvModel(safety.system, safety.dt, False)
+        self._constrained = list(dict.fromkeys(cbf.system for cbf in safety.cbfs))
+        self._innermost = [None, *layers(env)][-1]
+        self._probe = _Probe(env.unwrapped, self)
+        self._bare_start: _Start | None = None
+        self._wrappers_set_state = False
+
+    def model(self) -> EnvModel:
+        return self._model
+
+    def telemetry(self) -> Telemetry:
+        state = read_state(self._get_state, self._env, self._model.system)
+        return Telemetry(state, self._probe.steps, self._probe.action)
+
+    def with_cost(self, info: dict[str, Any], state: Floats) -> dict[str, Any]:
+        cost = info.get("cost", 0.0)
+        if state.size and self._violates(state):
+            # The larger of the two keeps the env's own cost, and counts once a violation that both see.
+            cost = np.maximum(cost, 1.0)
+        return info | {"cost": float(cost) if np.isscalar(cost) else cost}  # type: ignore[arg-type]
+
+    def _violates(self, state: Floats) -> bool:
+        if not np.isfinite(state).all():
+            return True
+        x = self._model.system.region.checked(state)
+        return any(system.c(x).min() < 0 for system in self._constrained)
+
+    def _probed(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """Call the env with the probe beneath its wrappers, and leave them as they were."""
+        if self._innermost is None:
+            return getattr(self._probe, method)(*arguments, **keywords)
+        bare = self._probe.env = self._innermost.env
+        self._innermost.env = self._probe
+        try:
+            return getattr(self._env, method)(*arguments, **keywords)
+        finally:
+            self._innermost.env = bare
+
+    def step(self, action: Any) -> Any:
+        return self._probed("step", action)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
+        """Reset until the start is admitted.
+
+        The repeats happen beneath the env's wrappers, which would count each as an episode. They go through the
+        wrappers only if those have a part in the state.
+        """
+        self._bare_start = None
+        result: Reset = self._probed("reset", seed=seed, options=options)
+        start = self._bare_start
+        if start is None or not np.array_equal(start.state, self.telemetry().state):
+            self._wrappers_set_state |= start is not None and not start.accepted
+            start = self._redraw(result, lambda: self._probed("reset", options=options), bool(options))
+            result = start.result
+        if not start.accepted:
+            system = self._model.system
+            raise ValueError(
+                "the filter admits none of this env's starts, such as "
+                f"{system.region.describe(np.atleast_2d(start.state)[0])}; check that get_state gives "
+                f"{system.name}'s states in this order, and that the env can start where it is safe"
+            )
+        return result
+
+    def reset_bare(self, seed: int | None, options: dict[str, Any] | None) -> Reset:
+        bare = self._probe.env
+        result = bare.reset(seed=seed, options=options)
+        if self._wrappers_set_state:
+            return result
+        try:
+            self._is_admitted(self.telemetry().state)
+        except Exception:
+            # `get_state` may read a wrapper that is still to be reset. Any other fault comes up again in `reset`.
+            return result
+        self._bare_start = self._redraw(result, lambda: bare.reset(options=options), bool(options))
+        return self._bare_start.result
+
+    def _is_admitted(self, state: Floats) -> bool:
+        return self.admits is None or not state.size or bool(np.all(self.admits(state)))
+
+    def _redraw(self, result: Reset, reset: Callable[[], Reset], has_options: bool) -> _Start:
+        state, repeats = self.telemetry().state, 0
+        for _ in range(_RESET_ATTEMPTS):
+            # A start that comes out the same twice was forced by the options.
+            if self._is_admitted(state) or (has_options and repeats):
+                return _Start(result, state, True)
+            if repeats == _REPEATS:
+                break
+            result, previous, state = reset(), state, self.telemetry().state
+            repeats = repeats + 1 if np.array_equal(state, previous) else 0
+        return _Start(result, state, False)

@@ -1,19 +1,21 @@
 """Make sure that what the filter sends is what the plant gets."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
-from gymnasium import wrappers
 
-_CHANGE_ACTIONS = (
-    gym.ActionWrapper,
-    gym.vector.VectorActionWrapper,
-    wrappers.MaxAndSkipObservation,
-    wrappers.RepeatAction,
-    wrappers.AtariPreprocessing,
-)
-_ADVICE = "so the plant would not get what the filter checked. Put it outside: Wrapper(CBFSafetyWrapper(env))."
+_CHANGES_ACTIONS = "changes or repeats actions, so the plant would not get what the filter checked"
+_CONVERTS_ARRAYS = "converts arrays, and the filter works in NumPy"
+# By name, since some need optional libraries to be imported, and a worker process can only tell their names.
+_BELONG_OUTSIDE = {
+    **dict.fromkeys(("ActionWrapper", "VectorActionWrapper", "ClipAction", "RescaleAction"), _CHANGES_ACTIONS),
+    **dict.fromkeys(("MaxAndSkipObservation", "RepeatAction", "AtariPreprocessing"), _CHANGES_ACTIONS),
+    **dict.fromkeys(("ArrayConversion", "NumpyToTorch"), _CONVERTS_ARRAYS),
+    "Autoreset": "starts episodes without the filter's knowledge",
+    "DictInfoToList": "turns the info into a list before the filter has added to it",
+}
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -25,42 +27,34 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(member)
 
 
-def refuse_action_wrappers(env: Any) -> None:
-    """Refuse the wrappers that are known to change or repeat actions. `check_receipt` catches the rest."""
+def _misplaced(name: str, fault: str, is_vector: bool) -> ValueError:
+    filtered = "VectorCBFSafetyWrapper(envs)" if is_vector else "CBFSafetyWrapper(env)"
+    return ValueError(f"the inner wrapper {name} {fault}. Put it outside: {name}({filtered}).")
+
+
+def _refuse_kinds(name: str, kinds: Iterable[str], is_vector: bool) -> None:
+    for kind in kinds:
+        if kind in _BELONG_OUTSIDE:
+            raise _misplaced(name, _BELONG_OUTSIDE[kind], is_vector)
+
+
+def refuse_inner_wrappers(env: Any) -> None:
+    """Refuse the wrappers that are known not to work inside the filter. `check_delivery` catches the rest."""
     for layer in layers(env):
-        if isinstance(layer, _CHANGE_ACTIONS) or layer.action_space != layer.env.action_space:
-            raise ValueError(f"the inner wrapper {type(layer).__name__} changes or repeats actions, {_ADVICE}")
+        name, is_vector = type(layer).__name__, isinstance(layer, gym.vector.VectorWrapper)
+        _refuse_kinds(name, (kind.__name__ for kind in type(layer).__mro__), is_vector)
+        if layer.action_space != layer.env.action_space:
+            raise _misplaced(name, _CHANGES_ACTIONS, is_vector)
+    if isinstance(env.unwrapped, gym.vector.AsyncVectorEnv):
+        for name in re.findall(r"<(\w+)(?=<)", "".join(env.unwrapped.call("__str__"))):
+            _refuse_kinds(name, [name], is_vector=False)
 
 
-def check_receipt(one_step: bool, same_action: bool) -> None:
+def check_delivery(one_step: bool, same_action: bool) -> None:
     """Raise unless the plant took exactly one step, and took it with the action sent."""
-    if not one_step:
-        raise ValueError(f"an inner wrapper repeats or drops steps, {_ADVICE}")
-    if not same_action:
-        raise ValueError(f"an inner wrapper changes actions, {_ADVICE}")
-
-
-class Tap(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
-    """Sits directly on somebody else's env, and notes what reaches it."""
-
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
-        gym.utils.RecordConstructorArgs.__init__(self)
-        super().__init__(env)
-        self.steps, self.last_action = 0, None
-
-    def step(self, action: Any) -> Any:
-        self.steps, self.last_action = self.steps + 1, action
-        return self.env.step(action)
-
-    @property
-    def spec(self) -> Any:  # type: ignore[override]
-        return self.env.spec
-
-    @classmethod
-    def under(cls, env: gym.Wrapper[Any, Any, Any, Any]) -> "Tap":
-        """Insert one below all of an env's wrappers."""
-        *_, innermost = layers(env)
-        if not isinstance(innermost, cls):
-            innermost.env = cls(innermost.env)
-            return innermost.env
-        return innermost
+    if not (one_step and same_action):
+        fault = "changes actions" if one_step else "repeats or drops steps, or resets the env"
+        raise ValueError(
+            f"an inner wrapper {fault}, so the plant would not get what the filter checked. "
+            "Put it outside: Wrapper(CBFSafetyWrapper(env))."
+        )

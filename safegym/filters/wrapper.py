@@ -1,22 +1,30 @@
 """`CBFSafetyWrapper`: any agent, one env, no violations."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from numpy.typing import ArrayLike
 
-from safegym.cbf.storage import CBFSource
-from safegym.envs.single import Receipt, SystemEnv
-from safegym.filters.actions import ActionFilter, filter_for
-from safegym.filters.foreign import integration_margins
-from safegym.filters.stack import Tap, check_receipt, refuse_action_wrappers
+from safegym.cbf.storage import CBFSource, load_all
+from safegym.envs.filterable import Filterable, Telemetry
+from safegym.filters.actions import ActionFilter, filter_for, step_report
+from safegym.filters.foreign import ForeignEnv, GetState, read_state
+from safegym.filters.margins import with_integration_margins
+from safegym.filters.model_check import ModelCheck
+from safegym.filters.safety import SafetyFilter
+from safegym.filters.stack import check_delivery, refuse_inner_wrappers
 from safegym.filters.status import FilterStatus
 from safegym.systems.system import System, check_period
 
-_RESET_ATTEMPTS = 10_000
+
+def _period(given: float | None, own: Any) -> float:
+    if given is None and own is None:
+        raise ValueError("pass dt=, the seconds for which this env holds each action")
+    if given is not None and isinstance(own, float) and not math.isclose(check_period(given), own, rel_tol=1e-6):
+        raise ValueError(f"dt={given:g} differs from the env's own period, {own:g} s")
+    return check_period(own if given is None else given)
 
 
 class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -31,6 +39,7 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         get_state: For somebody else's env: ``get_state(env)`` returns the system's state, or several rows of states.
         dt: For somebody else's env: its control period in seconds.
         system: For somebody else's env with a CBF file of your own system: that system.
+        check_model: With `get_state`: raise if the env's steps show that the system does not describe it.
         penalty: The reward loses this times the mean squared correction, in normalised units.
         options: `verify`, `alpha`, `margin`, `clearance` and `force`, as for `SafetyFilter`.
     """
@@ -40,84 +49,78 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         env: gym.Env[Any, Any],
         cbf: CBFSource | Sequence[CBFSource] | None = None,
         *,
-        get_state: Callable[[gym.Env[Any, Any]], ArrayLike] | None = None,
+        get_state: GetState | None = None,
         dt: float | None = None,
         system: System | None = None,
+        check_model: bool = True,
         penalty: float = 0.0,
         **options: Any,
     ) -> None:
         if not isinstance(env, gym.Env):
             raise TypeError(f"CBFSafetyWrapper takes one Gymnasium env, got {env!r}; see VectorCBFSafetyWrapper")
-        given = {"cbf": cbf, "get_state": get_state, "dt": dt, "system": system, "penalty": penalty}
-        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **given, **options)
+        given = {"cbf": cbf, "get_state": get_state, "dt": dt, "system": system, "check_model": check_model}
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, penalty=penalty, **given, **options)
         super().__init__(env)
-        refuse_action_wrappers(env)
-        plant: Any = env.unwrapped
-        self._plant, self._picks_starts = plant, isinstance(plant, SystemEnv)
-        is_foreign, period = not hasattr(plant, "receipt"), getattr(plant, "dt", None)
-        if is_foreign and get_state is None:
+        refuse_inner_wrappers(env)
+        bare = self._bare = env.unwrapped
+        self._plant: Filterable
+        self._foreign: ForeignEnv | None = None
+        if isinstance(bare, Filterable):
+            model = bare.model()
+            self.safety = filter_for(cbf, model.system, _period(dt, model.dt), **options)
+            if system is not None:
+                load_all(self.safety.cbfs, system)
+            self._plant, self._estimate = bare, get_state
+        elif get_state is None:
             raise ValueError(
                 "this env is not one of safegym's: pass get_state=, such as lambda env: env.unwrapped.state"
             )
-        if dt is None and period is None:
-            raise ValueError("pass dt=, the seconds for which this env holds each action")
-        if dt is not None and isinstance(period, float) and not math.isclose(check_period(dt), period, rel_tol=1e-6):
-            raise ValueError(f"dt={dt:g} differs from the env's own period, {period:g} s")
-
-        self.safety = filter_for(cbf, system if is_foreign else plant.system, period if dt is None else dt, **options)
-        if is_foreign and self.safety.verify:
-            # The margins are measured on the states that the first filter admits.
-            widened = integration_margins(self.safety) | options
-            self.safety = filter_for(self.safety.cbfs, None, self.safety.dt, **widened)
-        self._filter = ActionFilter(self.safety, env.action_space, not is_foreign and plant.normalize_actions, penalty)
-        self._get_state, self._tap = get_state, Tap.under(self) if is_foreign else None
+        else:
+            self.safety = filter_for(cbf, system, _period(dt, getattr(bare, "dt", None)), **options)
+            if self.safety.verify and None in (options.get("margin"), options.get("clearance")):
+                # The margins are measured on the states that the first filter admits.
+                widened = with_integration_margins(self.safety)
+                self.safety = SafetyFilter(widened, self.safety.dt, system=system, **options)
+            self._plant = self._foreign = ForeignEnv(env, get_state, self.safety)
+            self._estimate = None
+        self._filter = ActionFilter(self.safety, env.action_space, self._plant.model().normalize_actions, penalty)
+        self._check = ModelCheck(self.safety.system, self.safety.dt) if get_state and check_model else None
         self._action_shape, self._cost, self._interventions = env.action_space.shape, 0.0, 0
-        if not is_foreign:
-            plant.show_filter(self.safety.values)
-        if self._picks_starts:
-            plant.restrict_starts(self.safety.admits)
+        self._plant.show_filter(self.safety.values)
+        self._plant.restrict_starts(self.safety.admits)
 
-    def _receipt(self) -> Receipt:
-        receipt = self._plant.receipt if self._tap is None else Receipt(None, self._tap.steps, self._tap.last_action)
-        if self._get_state is None:
-            return receipt
-        return receipt._replace(state=np.array(self._get_state(self.env), float, ndmin=1))
+    def _telemetry(self) -> Telemetry:
+        telemetry = self._plant.telemetry()
+        if self._estimate is None:
+            return telemetry
+        return telemetry._replace(state=read_state(self._estimate, self.env, self.safety.system))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._cost, self._interventions = 0.0, 0
-        result = self.env.reset(seed=seed, options=options)
-        if self._picks_starts:
-            return result
-        previous = None
-        for _ in range(_RESET_ATTEMPTS):
-            state = self._receipt().state
-            # A start that comes out the same twice was forced by the options.
-            if np.all(self.safety.admits(state)) or (options and np.array_equal(state, previous)):  # type: ignore[arg-type]
-                return result
-            previous, result = state, self.env.reset(options=options)
-        raise ValueError(
-            f"the filter admits none of {_RESET_ATTEMPTS} starts of this env; check get_state and the system"
-        )
+        return (self._foreign or self.env).reset(seed=seed, options=options)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if (shape := np.shape(action)) != self._action_shape:
             if shape or self._action_shape != (1,):
                 raise ValueError(f"the action must have shape {self._action_shape}, got {shape}")
             action = np.array([action])
-        before = self._receipt()
+        before = self._telemetry()
         applied, status, value = self._filter(before.state, action, several=before.state.ndim == 2)
         sent = np.array(applied)
-        if self._tap is None and self._plant.render_mode is not None:
-            self._plant.note_filter(self._plant.to_control(action), self._plant.to_control(sent), status, value)
-        observation, reward, terminated, truncated, info = self.env.step(applied)
-        after = self._receipt()
-        check_receipt(after.steps - before.steps == 1, np.asarray(after.action).tolist() == sent.tolist())
+        if self._bare.render_mode is not None:
+            self._plant.note_filter(self._filter.to_control(action), self._filter.to_control(sent), status, value)
+        observation, reward, terminated, truncated, info = (self._foreign or self.env).step(applied)
+        after = self._telemetry()
+        check_delivery(after.steps - before.steps == 1, np.asarray(after.action).tolist() == sent.tolist())
+        if self._check is not None:
+            self._check.add(before.state, self._filter.to_control(sent), after.state, is_first=before.steps == 0)
 
-        intervened = status != FilterStatus.PASSED
-        self._cost += info.get("cost", 0.0)
-        self._interventions += intervened
-        if intervened and self._filter.penalty:
-            reward = float(reward) - float(self._filter.cost_of(action, sent))
-        info = info | {"applied_action": sent, "intervened": intervened, "filter_status": status, "cbf_value": value}
-        info |= {"episode_cost": self._cost, "episode_interventions": self._interventions}
-        return observation, reward, terminated, truncated, info
+        info = self._plant.with_cost(info, after.state)
+        self._cost = self._cost + info.get("cost", 0.0)
+        if status != FilterStatus.PASSED:
+            self._interventions += 1
+            if self._filter.penalty:
+                reward = float(reward) - float(self._filter.cost_of(action, sent))
+        # A vector env would gather enum members into an array of objects.
+        report = step_report(sent, int(status), value, self._cost, self._interventions)
+        return observation, reward, terminated, truncated, info | report

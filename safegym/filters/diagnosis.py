@@ -1,0 +1,87 @@
+"""The likely cause when a model does not describe an env: the one common mistake whose undoing explains the steps."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from safegym.arrays import Floats
+from safegym.codegen.integrator import Stepping
+from safegym.filters.transitions import Transitions, change, predicted_change
+from safegym.systems.system import System
+
+_FACTORS = (0.01, 0.1, 0.2, 0.25, 1 / 3, 0.4, 0.5, 2, 2.5, 3, 4, 5, 10, 100)
+_EXPLAINED = 0.25
+"""The share of the squared error that a cause may leave."""
+
+
+class _Mistake(NamedTuple):
+    """The true state is ``reported @ states``, the true control ``sent @ controls`` and the true period dt·`time`."""
+
+    cause: str
+    states: Floats
+    controls: Floats
+    time: float = 1.0
+
+
+def _scaled(size: int, index: int, factor: float) -> Floats:
+    return np.diag(np.where(np.arange(size) == index, factor, 1.0))
+
+
+def _swaps(names: list[str]) -> Iterator[tuple[str, Floats]]:
+    for i, j in itertools.combinations(range(len(names)), 2):
+        matrix = np.eye(len(names))
+        matrix[[i, j]] = matrix[[j, i]]
+        yield f"{names[i]!r} and {names[j]!r} swapped", matrix
+
+
+def _mistakes(system: System, dt: float) -> Iterator[_Mistake]:
+    """The commonest first, since the first wins a tie."""
+    states, controls = system.region.names, [control.name for control in system.controls]
+    same_x, same_u = np.eye(len(states)), np.eye(len(controls))
+    effects = {-1.0: "negates {}", 0.0: "ignores {}"} | {k: f"scales {{}} by about {k:.2g}" for k in _FACTORS}
+    for factor, effect in effects.items():
+        yield _Mistake(f"the env {effect.format('the actions')}", same_x, factor * same_u)
+    for swap, matrix in _swaps(states):
+        yield _Mistake(f"get_state has {swap}", matrix, same_u)
+    for i, name in enumerate(states):
+        yield _Mistake(f"get_state has the sign of {name!r} flipped", _scaled(len(states), i, -1), same_u)
+    for factor in _FACTORS:
+        yield _Mistake(f"a step lasts about {factor * dt:.2g} s, not dt={dt:g}", same_x, same_u, factor)
+    for swap, matrix in _swaps(controls):
+        yield _Mistake(f"the env has the controls {swap}", same_x, matrix)
+    for (j, name), (factor, effect) in itertools.product(enumerate(controls), effects.items()):
+        yield _Mistake(f"the env {effect.format(f'the control {name!r}')}", same_x, _scaled(len(controls), j, factor))
+    for (i, name), factor in itertools.product(enumerate(states), (*_FACTORS, math.degrees(1), 1000)):
+        cause = f"get_state gives {name!r} in other units, about {factor:.3g} times the model's"
+        yield _Mistake(cause, _scaled(len(states), i, 1 / factor), same_u)
+
+
+def likely_cause(system: System, stepping: Stepping, steps: Transitions, index: int, scales: Floats) -> str:
+    """Why state `index` does not move as predicted. Errors are compared in units of each state's scale."""
+    still = (steps.before == steps.after).all(0)
+    if still[index]:
+        names = "state" if still.all() else repr(system.region.names[index])
+        return f"get_state returns a constant {names}, not the env's present one, or the actions have no effect"
+
+    def error(mistake: _Mistake) -> float:
+        before, after = steps.before @ mistake.states, steps.after @ mistake.states
+        held = stepping._replace(period=stepping.period * mistake.time)
+        gap = change(system, before, after) - predicted_change(system, held, before, steps.controls @ mistake.controls)
+        # Back in the reported units, so that shrinking a state does not shrink its error.
+        squares = np.square(gap @ np.linalg.inv(mistake.states) / scales).sum(1)
+        return float(np.nan_to_num(np.quantile(squares, 0.75), nan=np.inf))
+
+    best = _Mistake(
+        "the system's equations or parameters are not the env's, or get_state does not give "
+        f"{', '.join(system.region.names)} in this order and in the model's units",
+        np.eye(len(system.states)),
+        np.eye(len(system.controls)),
+    )
+    bar = _EXPLAINED * error(best)
+    for mistake in _mistakes(system, stepping.period):
+        if (left := error(mistake)) < bar:
+            best, bar = mistake, 0.9 * left
+    return best.cause

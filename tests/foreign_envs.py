@@ -47,7 +47,10 @@ class Imitation(gym.Env):
             x = x + self.time * self.dt / substeps * rate
         if self.steps == self.bump_step:
             x = x + self.bump * (region.high - region.low) * self.np_random.uniform(-1, 1, len(x))
-        self.state, self.steps = region.normalised(np.where(self.saturated, x.clip(region.low, region.high), x)), self.steps + 1
+        self.state, self.steps = (
+            region.normalised(np.where(self.saturated, x.clip(region.low, region.high), x)),
+            self.steps + 1,
+        )
         return self.measure(), 0.0, bool(system.c(self.state) < 0 or not region.contains(self.state)), False, {}
 
 

@@ -130,3 +130,26 @@ def test_the_vector_env_equals_gymnasiums_loop_over_single_envs(mode, rng):
         if mode == AutoresetMode.DISABLED and (ended := ours[2] | ours[3]).any():
             np.testing.assert_array_equal(*(env.reset(options={"reset_mask": ended})[0] for env in (native, looped)))
     assert ends.all()
+
+
+@pytest.mark.parametrize(("limit", "truncated_at"), [(-1, []), (None, [200]), (150, [150])])
+@pytest.mark.parametrize("mode", ["vector_entry_point", "sync"])
+def test_the_vector_time_limit_is_gymnasiums(limit, truncated_at, mode):
+    envs = gym.make_vec("safegym/DoubleIntegrator1D-v0", vectorization_mode=mode, max_episode_steps=limit)
+    envs.reset(options={"state": [0.0, 0.0]})
+    assert [step for step in range(1, 203) if envs.step(np.zeros((1, 1)))[3][0]] == truncated_at
+
+
+@pytest.mark.parametrize("limit", [0, -2, 1.5])
+def test_a_bad_time_limit_is_refused(limit):
+    with pytest.raises(ValueError, match="max_episode_steps"):
+        safegym.SystemVectorEnv(Sled(), max_episode_steps=limit)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"params": {"mass": 2}}, "make another env"), ({"stat": [0, 0]}, "unknown reset option")]
+)
+def test_an_option_that_reset_cannot_apply_is_refused(options, message):
+    for env in (safegym.SystemEnv(Sled()), safegym.SystemVectorEnv(Sled()), make("PedestrianNavigation")):
+        with pytest.raises(ValueError, match=message):
+            env.reset(options=options)

@@ -1,5 +1,8 @@
 import copy
+import dataclasses
 import pickle
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 from robots import Sled
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import safegym
@@ -282,3 +286,172 @@ def test_the_vector_wrapper_refuses_action_wrappers_and_foreign_envs():
     envs.reset(seed=0)
     with pytest.raises(ValueError, match="repeats"):
         envs.step(np.zeros((8, 1)))
+
+
+def test_wrappers_that_must_be_outside_are_refused_at_once_and_work_there():
+    with pytest.raises(ValueError, match=r"Autoreset\(CBFSafetyWrapper\(env\)\)"):
+        CBFSafetyWrapper(gym.wrappers.Autoreset(make()))
+    with pytest.raises(ValueError, match=r"DictInfoToList\(VectorCBFSafetyWrapper\(envs\)\)"):
+        VectorCBFSafetyWrapper(gym.wrappers.vector.DictInfoToList(make_vector("native", "NextStep")))
+    for kind in ("sync", "async"):
+        envs = make_vector(kind, "NextStep", wrappers=[gym.wrappers.Autoreset])
+        with pytest.raises(ValueError, match="inner wrapper Autoreset"):
+            VectorCBFSafetyWrapper(envs)
+        envs.close()
+    env = gym.wrappers.Autoreset(CBFSafetyWrapper(make(max_episode_steps=3)))
+    env.reset(seed=0)
+    assert [env.step(PUSH)[3] for _ in range(7)] == [False, False, True, False, False, False, True]
+    envs = gym.wrappers.vector.DictInfoToList(VectorCBFSafetyWrapper(make_vector("native", "NextStep")))
+    envs.reset(seed=0)
+    assert envs.step(np.zeros((8, 1)))[-1][7]["episode_cost"] == 0
+
+
+def test_statuses_are_integers_in_gymnasiums_vector_env():
+    envs = make_vector("sync", "NextStep", wrappers=[CBFSafetyWrapper])
+    envs.reset(seed=0)
+    assert envs.step(np.zeros((8, 1)))[-1]["filter_status"].dtype.kind == "i"
+
+
+def test_a_pool_of_different_plants_is_refused():
+    envs = gym.vector.SyncVectorEnv([lambda mass=mass: safegym.SystemEnv(Sled(mass=mass)) for mass in (1, 2)])
+    with pytest.raises(ValueError, match="differ in their systems"):
+        VectorCBFSafetyWrapper(envs)
+
+
+SPAWNING_SCRIPT = """
+import sys
+import gymnasium as gym, numpy as np, safegym
+
+class Sled(safegym.System):
+    mass: float = 1.0
+    states = (safegym.State("p", -1.5, 1.5, "m"), safegym.State("v", -0.6, 0.6, "m/s"))
+    dt = 0.05
+
+    @property
+    def controls(self):
+        return (safegym.Control("force", -0.5 * self.mass, 0.5 * self.mass, "N"),)
+
+    def dynamics(self, x, u):
+        return x.v, u.force / self.mass
+
+    def constraint(self, x):
+        return 1 - abs(x.p)
+
+if __name__ == "__main__":
+    path = sys.argv[1]
+    wrapped = lambda: safegym.CBFSafetyWrapper(safegym.SystemEnv(Sled()), path)
+    inside = gym.vector.AsyncVectorEnv([wrapped], context="spawn")
+    around = gym.vector.AsyncVectorEnv([lambda: safegym.SystemEnv(Sled())], context="spawn")
+    for envs in (inside, safegym.VectorCBFSafetyWrapper(around, path)):
+        envs.reset(seed=0)
+        infos = [envs.step(np.ones((1, 1)))[-1] for _ in range(150)]
+        print(sum(info["cost"][0] for info in infos), infos[-1]["intervened"][0])
+        envs.close()
+"""
+
+
+def test_a_system_from_the_users_script_runs_in_spawned_workers(sled_cbf, tmp_path):
+    sled_cbf.save(tmp_path / "sled.safetensors")
+    (tmp_path / "script.py").write_text(SPAWNING_SCRIPT)
+    command = [sys.executable, tmp_path / "script.py", tmp_path / "sled.safetensors"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.stdout == "0.0 True\n" * 2, done.stderr
+
+
+def test_two_cbfs_on_somebody_elses_env_keep_their_own_margins(sled_cbf):
+    first = sled_cbf.frozen()
+    second = dataclasses.replace(first, tuning=first.tuning.but(margin=0.3, clearance=0.2))
+    together = wrap_foreign(ForeignSled(), [first, second]).safety.tunings
+    for cbf, tuning in zip((first, second), together, strict=True):
+        # One Euler step is off by a·dt²/2 in position.
+        assert tuning.clearance - cbf.tuning.clearance == pytest.approx(2 * 0.5 * 0.05**2 / 2, rel=0.3)
+        assert tuning.margin - cbf.tuning.margin == pytest.approx(5 * 0.5 * 0.05**2 / 2, rel=0.3)
+
+
+class ScalesInPlace(ForeignSled):
+    def step(self, action):
+        action *= 100
+        return super().step(action / 100)
+
+
+@pytest.mark.parametrize("inner", [lambda env: env, gym.wrappers.OrderEnforcing])
+def test_an_env_may_scale_its_action_in_place(inner, sled_cbf):
+    action = PUSH / 2
+    states, info = drive(wrap_foreign(inner(ScalesInPlace()), sled_cbf), [action] * 150, seed=0)
+    assert abs(states[:, 0]).max() < 1
+    assert action == 0.5 == abs(info["applied_action"]).max()
+
+
+class FilmedSled(ForeignSled):
+    metadata, render_mode = {"render_modes": ["rgb_array"], "render_fps": 20}, "rgb_array"
+
+    def render(self):
+        return np.zeros((16, 16, 3), np.uint8)
+
+
+def test_recorders_inside_the_wrapper_see_one_reset_for_each_episode(sled_cbf, tmp_path):
+    bare = FilmedSled()
+    limited = gym.wrappers.TimeLimit(bare, 3)
+    monitor = Monitor(gym.wrappers.RecordVideo(limited, tmp_path / "videos", lambda _: True), allow_early_resets=False)
+    env = wrap_foreign(monitor, sled_cbf)
+    for seed in range(3):
+        assert not env.safety.admits(ForeignSled().reset(seed=seed)[0])
+        observation, _ = env.reset(seed=seed)
+        assert env.safety.admits(observation)
+        for _ in range(3):
+            env.step(PUSH / 2)
+    env.close()
+    assert monitor.get_episode_lengths() == [3, 3, 3]
+    assert len(list((tmp_path / "videos").iterdir())) == 3
+    assert limited.env is bare
+
+
+class Remembers(gym.ObservationWrapper):
+    def observation(self, observation):
+        self.last = observation
+        return observation
+
+
+class Scatters(gym.Wrapper):
+    def reset(self, **arguments):
+        super().reset(**arguments)
+        self.unwrapped.state = self.np_random.uniform(-1.5, 1.5, 2)
+        return self.unwrapped.state, {}
+
+
+@pytest.mark.parametrize(("inner", "options"), [(Remembers, {"get_state": lambda env: env.last}), (Scatters, {})])
+def test_starts_are_admitted_when_an_inner_wrapper_holds_or_sets_the_state(inner, options, sled_cbf):
+    env = wrap_foreign(inner(ForeignSled()), sled_cbf, **options)
+    assert all(env.safety.admits(env.reset(seed=seed)[0]) for seed in range(10))
+
+
+def test_an_env_with_no_admitted_start_is_refused(sled_cbf):
+    with pytest.raises(ValueError, match=r"admits none.*p=1\.4, v=0"):
+        wrap_foreign(ForeignSled(), sled_cbf, get_state=lambda env: [1.4, 0]).reset(seed=0)
+
+
+class Charges(gym.Wrapper):
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        return *outcome, {"cost": 0.25}
+
+
+@pytest.mark.parametrize(("inner", "own"), [(lambda env: env, 0.0), (Charges, 0.25)])
+def test_the_cost_counts_violations_on_somebody_elses_env(inner, own, sled_cbf):
+    env = wrap_foreign(inner(ForeignSled()), sled_cbf)
+    env.reset(seed=0)
+    env.unwrapped.state, expected = np.array([0.9, 0.55]), []
+    for _ in range(30):
+        info = env.step(PUSH / 2)[-1]
+        expected.append(1.0 if env.unwrapped.state[0] > 1 else own)
+        assert info["cost"] == expected[-1]
+    assert set(expected) == {own, 1.0}
+    assert info["episode_cost"] == sum(expected)
+
+
+def test_rows_of_states_need_not_correspond_between_steps(sled_cbf, rng):
+    def tracks(env):
+        return [[[0.2, 0.1], [-0.3, 0.2]], [[0.0, -0.2]], []][rng.integers(3)]
+
+    info = drive(wrap_foreign(ForeignSled(), sled_cbf, get_state=tracks), [PUSH / 4] * 60, seed=0)[1]
+    assert info["cost"].tolist() == [0.0] * 60

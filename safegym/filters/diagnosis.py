@@ -66,13 +66,15 @@ def likely_cause(system: System, stepping: Stepping, steps: Transitions, index: 
         names = "state" if still.all() else repr(system.region.names[index])
         return f"get_state returns a constant {names}, not the env's present one, or the actions have no effect"
 
+    on_time_or_late = np.array([steps.controls, np.roll(steps.controls, 1, 0)])
+
     def error(mistake: _Mistake) -> float:
         before, after = steps.before @ mistake.states, steps.after @ mistake.states
         held = stepping._replace(period=stepping.period * mistake.time)
-        gap = change(system, before, after) - predicted_change(system, held, before, steps.controls @ mistake.controls)
+        gap = change(system, before, after) - predicted_change(system, held, before, on_time_or_late @ mistake.controls)
         # Back in the reported units, so that shrinking a state does not shrink its error.
-        squares = np.square(gap @ np.linalg.inv(mistake.states) / scales).sum(1)
-        return float(np.nan_to_num(np.quantile(squares, 0.75), nan=np.inf))
+        squares = np.square(gap @ np.linalg.inv(mistake.states) / scales).sum(-1)
+        return float(np.nan_to_num(np.quantile(squares, 0.75, axis=1), nan=np.inf).min())
 
     best = _Mistake(
         "the system's equations or parameters are not the env's, or get_state does not give "

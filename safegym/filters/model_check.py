@@ -27,6 +27,8 @@ _STRIDES = (1, 4, 16)
 """The steps summed into each of a window's samples. Sensor noise cancels in a sum, and motion adds up."""
 _BUMPS = 2
 """The worst samples of a window, which are left out."""
+_LEAST_WRONG = 5
+"""The other samples that must be off, since a free fit can bend to explain a few."""
 _FALSE_ALARM = 1e-7
 """The chance that noise alone refutes a state in the first window. In window k it is k² times less."""
 _LEAST_RATIO, _LEAST_FREEDOM = 9.0, 4
@@ -61,8 +63,8 @@ class _Window(NamedTuple):
     terms: Floats
     """(actuators, samples, terms)"""
     observed: Floats
-    negligible: float
-    """The squared error that tells nothing."""
+    negligible: Floats
+    """The squared error in each sample that tells nothing."""
 
 
 class ModelCheck:
@@ -165,7 +167,7 @@ class ModelCheck:
         kept = kept[steps[kept] > 0]
         negligible = np.square(_NEGLIGIBLE_OF_MOTION * predicted) + summed(np.square(noise))
         negligible += steps * (_NEGLIGIBLE_OF_SCALE * scale) ** 2
-        return _Window(terms[:, kept] / scale, observed[kept] / scale, negligible[kept].sum() / scale**2)
+        return _Window(terms[:, kept] / scale, observed[kept] / scale, negligible[kept] / scale**2)
 
     def _refutes(self, i: int, window: _Window) -> bool:
         """Whether the window refutes the model for state i. If it confirms it instead, note that."""
@@ -176,11 +178,13 @@ class ModelCheck:
         chance = _FALSE_ALARM / max(1.0, self._count / WINDOW) ** 2
         ratio = max(_LEAST_RATIO, 1 / betaincinv((samples - size) / 2, size / 2, chance))
         free_errors = _unexplained(terms, observed)
-        bar = ratio * free_errors.min() + negligible
+        bar = ratio * free_errors.min() + negligible.sum()
         best_first = [a for a in free_errors.argsort().tolist() if free_errors[a] <= bar]
         # No load cancels the controls to the last bit.
         tolerances = (_OTHER_PARAMETERS, _STEADY_LOAD) if observed.any() else (_OTHER_PARAMETERS,)
-        if np.square(observed - terms[0, :, _DRIFT:].sum(-1)).sum() > bar and not any(
+        errors = np.square(observed - terms[0, :, _DRIFT:].sum(-1))
+        is_off = errors.sum() > bar and (errors > negligible).sum() >= _LEAST_WRONG
+        if is_off and not any(
             _least_error(terms[a], observed, tolerance) <= bar for a in best_first for tolerance in tolerances
         ):
             return True

@@ -47,24 +47,29 @@ _CONSTANT, _DRIFT, _HIGHER_ORDERS, _CONTROLS = range(4)
 class _Tolerance(NamedTuple):
     disturbance: float
     """A constant, as a share of the state's scale."""
+    offset: float
+    """Added to each control, as a share of its half range."""
     drift: tuple[float, float]
     control: tuple[float, float]
     higher_orders: tuple[float, float] = (0.0, 3.5)
     """Explicit Euler has none of them, and semi-implicit Euler twice the exact ones."""
 
 
-_OTHER_PARAMETERS = _Tolerance(0.1, drift=(0.6, 1.7), control=(0.68, 1.6))
-_STEADY_LOAD = _Tolerance(0.3, drift=(0.9, 1.1), control=(0.9, 1.1))
+_OTHER_PARAMETERS = _Tolerance(disturbance=0.03, offset=0.01, drift=(0.6, 1.7), control=(0.68, 1.6))
+_STEADY_LOAD = _Tolerance(disturbance=0.2, offset=0.01, drift=(0.8, 1.25), control=(0.85, 1.25))
+_BIASED_ACTUATORS = _STEADY_LOAD._replace(disturbance=0.01, offset=0.2)
 
 
 class _Window(NamedTuple):
-    """One state's samples, in units of its scale."""
+    """One state's samples, each in units of the error that would tell nothing in it."""
 
     terms: Floats
     """(actuators, samples, terms)"""
+    authority: Floats
+    """(samples, controls): what half of each control's range does."""
     observed: Floats
-    negligible: Floats
-    """The squared error in each sample that tells nothing."""
+    effective_samples: float
+    """Fewer than there are, where those units differ."""
 
 
 class ModelCheck:
@@ -129,18 +134,18 @@ class ModelCheck:
             return
         controls, x = self._delivered(history)[:, -length:], steps.before
         observed, predicted = change(system, x, steps.after), predicted_change(system, self._stepping, x, controls)
-        drift, pushes = dt * system.f(x), dt * system.g(x) * controls[:, :, None]
-        # The drift is computed from a noisy state. This is how far that moves it.
-        drift_noise = dt * (system.f(x + observed) - system.f(x + predicted[0]))
+        drift, gains = dt * system.f(x), dt * system.g(x)
+        pushes, authority = gains * controls[:, :, None], gains * system.control_set.half_range
+        doubt = self._drift_variance(x + observed, x + predicted[0], x + drift + pushes[0].sum(-1))
         counted = steps.usable[:, None] & ~self._at_a_stop(x, observed, x + predicted[0])
-        counted &= np.isfinite(predicted).all(0) & np.isfinite(drift_noise)
+        counted &= np.isfinite(predicted).all(0) & np.isfinite(doubt)
 
         for i in np.flatnonzero(suspects).tolist():
             terms = np.empty((*controls.shape[:2], _CONTROLS + self._driven_by[i].sum()))
             terms[..., _CONSTANT], terms[..., _DRIFT] = self._scales[i], drift[:, i]
             terms[..., _HIGHER_ORDERS] = predicted[..., i] - drift[:, i] - pushes[:, :, i].sum(-1)
             terms[..., _CONTROLS:] = pushes[:, :, i, self._driven_by[i]]
-            window = self._window(i, stride, counted[:, i], terms, observed[:, i], drift_noise[:, i])
+            window = self._window(i, stride, counted[:, i], terms, authority[:, i], observed[:, i], doubt[:, i])
             if self._refutes(i, window):
                 scales = np.where(self._scales > 0, self._scales, np.inf)
                 cause = likely_cause(system, self._stepping, steps.rows(steps.usable), i, scales)
@@ -150,13 +155,26 @@ class ModelCheck:
                     f"{cause}. To go on regardless, pass check_model=False."
                 )
 
+    def _drift_variance(self, end: Floats, predicted_end: Floats, unclipped_end: Floats) -> Floats:
+        """The doubt in each step's drift: it comes from a noisy state, and envs differ in when they clip a state."""
+        f, region = self._system.f, self._system.region
+        clipped_end = np.where(self._saturated, unclipped_end.clip(region.low, region.high), unclipped_end)
+        # The median of squared normal noise is about half of its mean, and a bump does not move it.
+        noise = 2 * np.median(np.nan_to_num(np.square(f(end) - f(predicted_end))), 0)
+        return self._stepping.period**2 * (noise + np.square(f(unclipped_end) - f(clipped_end)))
+
     def _at_a_stop(self, x: Floats, observed: Floats, predicted_end: Floats) -> Flags:
         """Where a state is clipped: as the model declares, or by the env at or beyond the domain's edge."""
         region = self._system.region
         at_edge = [(end <= region.low) | (end >= region.high) for end in (x, x + observed, predicted_end)]
-        return np.where(self._saturated, np.any(at_edge, 0), at_edge[0] & (observed == 0))
+        held = at_edge[0] & (observed == 0)
+        # The step that arrives at a stop is cut short too.
+        held[:-1] |= held[1:]
+        return np.where(self._saturated, np.any(at_edge, 0), held)
 
-    def _window(self, i: int, stride: int, counted: Flags, terms: Floats, observed: Floats, noise: Floats) -> _Window:
+    def _window(
+        self, i: int, stride: int, counted: Flags, terms: Floats, authority: Floats, observed: Floats, doubt: Floats
+    ) -> _Window:
         def summed(values: Any) -> Floats:
             """Over the last axis."""
             return np.where(counted, values, 0.0).reshape(*np.shape(values)[:-1], -1, stride).sum(-1)
@@ -165,27 +183,31 @@ class ModelCheck:
         predicted, scale = terms[0, :, _DRIFT:].sum(-1), self._scales[i]
         kept = abs(observed - predicted).argsort()[:-_BUMPS]
         kept = kept[steps[kept] > 0]
-        negligible = np.square(_NEGLIGIBLE_OF_MOTION * predicted) + summed(np.square(noise))
+        negligible = np.square(_NEGLIGIBLE_OF_MOTION * predicted) + summed(doubt)
         negligible += steps * (_NEGLIGIBLE_OF_SCALE * scale) ** 2
-        return _Window(terms[:, kept] / scale, observed[kept] / scale, negligible[kept] / scale**2)
+        units, weights = np.sqrt(negligible[kept, None]), 1 / negligible[kept]
+        effective = weights.sum() ** 2 / np.square(weights).sum() if len(kept) else 0.0
+        return _Window(
+            terms[:, kept] / units, summed(authority.T).T[kept] / units, observed[kept] / units[:, 0], effective
+        )
 
     def _refutes(self, i: int, window: _Window) -> bool:
         """Whether the window refutes the model for state i. If it confirms it instead, note that."""
-        terms, observed, negligible = window
+        terms, _, observed, effective = window
         samples, size = terms.shape[1:]
-        if samples < size + _LEAST_FREEDOM:
+        if effective < size + _LEAST_FREEDOM:
             return False
         chance = _FALSE_ALARM / max(1.0, self._count / WINDOW) ** 2
-        ratio = max(_LEAST_RATIO, 1 / betaincinv((samples - size) / 2, size / 2, chance))
+        ratio = max(_LEAST_RATIO, 1 / betaincinv((effective - size) / 2, size / 2, chance))
         free_errors = _unexplained(terms, observed)
-        bar = ratio * free_errors.min() + negligible.sum()
+        bar = ratio * free_errors.min() + samples
         best_first = [a for a in free_errors.argsort().tolist() if free_errors[a] <= bar]
         # No load cancels the controls to the last bit.
-        tolerances = (_OTHER_PARAMETERS, _STEADY_LOAD) if observed.any() else (_OTHER_PARAMETERS,)
+        tolerances = [_OTHER_PARAMETERS, *((_STEADY_LOAD, _BIASED_ACTUATORS) if observed.any() else ())]
         errors = np.square(observed - terms[0, :, _DRIFT:].sum(-1))
-        is_off = errors.sum() > bar and (errors > negligible).sum() >= _LEAST_WRONG
+        is_off = errors.sum() > bar and (errors > 1).sum() >= _LEAST_WRONG
         if is_off and not any(
-            _least_error(terms[a], observed, tolerance) <= bar for a in best_first for tolerance in tolerances
+            _least_error(window, a, tolerance) <= bar for a in best_first for tolerance in tolerances
         ):
             return True
         main = np.delete(terms[best_first[0]], _HIGHER_ORDERS, 1)
@@ -203,7 +225,12 @@ def _unexplained(terms: Floats, target: Floats) -> Any:
     return np.square((terms @ gains)[..., 0] - target).sum(-1)
 
 
-def _least_error(terms: Floats, observed: Floats, tolerance: _Tolerance) -> float:
+def _least_error(window: _Window, actuator: int, tolerance: _Tolerance) -> float:
     bounds = [(-tolerance.disturbance, tolerance.disturbance), tolerance.drift, tolerance.higher_orders]
-    bounds += [tolerance.control] * (terms.shape[1] - _CONTROLS)
-    return float(2 * lsq_linear(terms, observed, tuple(np.transpose(bounds)), method="bvls").cost)
+    bounds += [tolerance.control] * (window.terms.shape[-1] - _CONTROLS)
+    bounds += [(-tolerance.offset, tolerance.offset)] * window.authority.shape[1]
+    terms = np.hstack([window.terms[actuator], window.authority])
+    limits = tuple(np.transpose(bounds))
+    # One sample with a large term can be all that the free fit explains better.
+    kept = abs(lsq_linear(terms, window.observed, limits, method="bvls").fun).argsort()[:-1]
+    return float(2 * lsq_linear(terms[kept], window.observed[kept], limits, method="bvls").cost)

@@ -28,7 +28,7 @@ _STRIDES = (1, 4, 16)
 _BUMPS = 2
 """The worst samples of a window, which are left out."""
 _LEAST_WRONG = 5
-"""The other samples that must be off, since a free fit can bend to explain a few."""
+"""The other samples that must be off, with none of them most of the error: a free fit can bend to explain a few."""
 _FALSE_ALARM = 1e-7
 """The chance that noise alone refutes a state in the first window. In window k it is k² times less."""
 _LEAST_RATIO, _LEAST_FREEDOM = 9.0, 4
@@ -112,7 +112,7 @@ class ModelCheck:
         return Transitions(before, controls, np.where(usable[:, None], after, before), is_first, usable)
 
     def _delivered(self, steps: Transitions) -> Floats:
-        """The mean control in each step from each of the actuators, (actuators, N, nu). The first is ideal."""
+        """Each actuator's mean control in each step, (actuators, N, nu). Those with no lag come first."""
         middle, index = self._system.control_set.middle, np.arange(len(steps.controls))
         age = index - np.maximum.accumulate(np.where(steps.is_first, index, 0))
         sent = np.array([np.where(age[:, None] >= n, np.roll(steps.controls, n, 0), middle) for n in _DELAYS])
@@ -202,12 +202,16 @@ class ModelCheck:
         free_errors = _unexplained(terms, observed)
         bar = ratio * free_errors.min() + samples
         best_first = [a for a in free_errors.argsort().tolist() if free_errors[a] <= bar]
-        # No load cancels the controls to the last bit.
-        tolerances = [_OTHER_PARAMETERS, *((_STEADY_LOAD, _BIASED_ACTUATORS) if observed.any() else ())]
+        tolerances = [_OTHER_PARAMETERS, _STEADY_LOAD, _BIASED_ACTUATORS]
+        if not observed.any():
+            # Neither a load nor a lag cancels the controls to the last bit.
+            tolerances, best_first = [_OTHER_PARAMETERS], list(range(len(_DELAYS)))
         errors = np.square(observed - terms[0, :, _DRIFT:].sum(-1))
-        is_off = errors.sum() > bar and (errors > 1).sum() >= _LEAST_WRONG
-        if is_off and not any(
-            _least_error(window, a, tolerance) <= bar for a in best_first for tolerance in tolerances
+        is_widespread = (errors > 1).sum() >= _LEAST_WRONG and 2 * errors.max() < errors.sum()
+        if (
+            is_widespread
+            and errors.sum() > bar
+            and not any(_least_error(window, a, tolerance) <= bar for a in best_first for tolerance in tolerances)
         ):
             return True
         main = np.delete(terms[best_first[0]], _HIGHER_ORDERS, 1)
@@ -230,7 +234,4 @@ def _least_error(window: _Window, actuator: int, tolerance: _Tolerance) -> float
     bounds += [tolerance.control] * (window.terms.shape[-1] - _CONTROLS)
     bounds += [(-tolerance.offset, tolerance.offset)] * window.authority.shape[1]
     terms = np.hstack([window.terms[actuator], window.authority])
-    limits = tuple(np.transpose(bounds))
-    # One sample with a large term can be all that the free fit explains better.
-    kept = abs(lsq_linear(terms, window.observed, limits, method="bvls").fun).argsort()[:-1]
-    return float(2 * lsq_linear(terms[kept], window.observed[kept], limits, method="bvls").cost)
+    return float(2 * lsq_linear(terms, window.observed, tuple(np.transpose(bounds)), method="bvls").cost)

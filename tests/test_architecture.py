@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -44,3 +45,9 @@ def test_a_wrapped_env_never_imports_torch():
         env.reset(), env.step([0.0])
         print("torch" in sys.modules)"""
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_only_codegen_imports_numba():
+    for name, path in MODULES.items():
+        uses = re.search(r"(?m)^ *(from|import) (numba|llvmlite)", path.read_text(encoding="utf-8"))
+        assert not uses or name.startswith("safegym.codegen"), name

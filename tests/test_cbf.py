@@ -1,6 +1,8 @@
 """The network, its compiled twin and its file."""
 
+import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +11,15 @@ import torch
 from robots import Sled
 
 import safegym
-from safegym.cbf import compiled, rollouts, storage
-from safegym.codegen import native
+from safegym import math as sm
+from safegym.cbf import barriers, rollouts, storage
 from safegym.codegen.integrator import Stepping
+from safegym.codegen.programs import Program
 from safegym.systems import registry
+from safegym.training import config
+
+VERSION_1 = Path(__file__).with_name("version_1")
+"""Files that release 0.1.0 wrote, and what its filter made of them."""
 
 
 @pytest.mark.parametrize(
@@ -28,7 +35,7 @@ def test_the_compiled_network_matches_autograd_inside_and_outside_the_domain(nam
     (gradient,) = torch.autograd.grad(value.sum(), states)
     expected = value.detach(), (gradient.numpy() * system.f(x)).sum(1), np.einsum("ni,nij->nj", gradient, system.g(x))
     with torch.no_grad():
-        routes = compiled.lie(compiled.compile_cbf(cbf), x, len(system.controls)), cbf.lie(states)
+        routes = barriers.lie(barriers.compile_barrier(cbf), x, len(system.controls)), cbf.lie(states)
     for route in routes:
         for got, wanted in zip(route, expected, strict=True):
             np.testing.assert_allclose(got, wanted, atol=2e-4, rtol=1e-4)
@@ -37,23 +44,29 @@ def test_the_compiled_network_matches_autograd_inside_and_outside_the_domain(nam
 @pytest.mark.parametrize("stepping", [Stepping(0.02), Stepping(0.05, 2, "rk4")], ids=["best vertex", "damped"])
 def test_compiled_and_torch_rollouts_agree(stepping, diff_drive_cbf, rng):
     for cbf in (safegym.load_cbf("LandingRocket"), diff_drive_cbf):
-        x = torch.tensor(cbf.system.region.sample(200, rng))
+        x = torch.tensor(cbf.system.region.sample(300, rng))
         ours, theirs = (
-            roll(cbf, x, stepping, 12, 0.05, -0.5, (0, 5)) for roll in (rollouts.roll_out, rollouts.roll_out_in_torch)
+            roll(cbf, x, stepping, 12, 0.05, -0.5, tuple(range(12)))
+            for roll in (rollouts.roll_out, rollouts.roll_out_in_torch)
         )
-        going = ours.clearances[:, -1] > -0.5
-        assert 0 < going.sum() < len(x) or cbf is diff_drive_cbf
-        # A slope within rounding of zero may pick another vertex.
-        assert ((ours.clearances - theirs.clearances).abs().amax(1) < 1e-3).float().mean() > 0.95
-        assert ((ours.states - theirs.states)[going].abs().amax((1, 2)) < 1e-3).float().mean() > 0.95
+        # Only where two vertices raise V alike, to float32's precision, is the policy open.
+        rates = (cbf.lie(theirs.states)[2].detach() @ torch.tensor(cbf.system.vertices).T).sort().values
+        is_decided = (rates[..., -1] - rates[..., -2] > 1e-4 * rates[..., -1].abs()).cummin(1).values
+        is_clear = is_decided & (ours.clearances > 0)
+        assert is_clear.float().mean() > 0.25
+        torch.testing.assert_close(ours.states[is_clear], theirs.states[is_clear], atol=2e-3, rtol=0)
+        torch.testing.assert_close(ours.clearances[is_clear], theirs.clearances[is_clear], atol=2e-3, rtol=0)
+        torch.testing.assert_close(ours.values[is_clear], theirs.values[is_clear], atol=2e-3, rtol=0)
+        assert (ours.clearances <= theirs.clearances + 2e-3)[is_decided].all()
+        assert torch.equal((ours.clearances == -0.5)[is_decided], (theirs.clearances == -0.5)[is_decided])
 
 
 def test_a_state_that_is_not_finite_leaves_the_other_rows_alone(rng):
     cbf = safegym.load_cbf("CartPole")
-    barrier, x = compiled.compile_cbf(cbf), cbf.system.region.sample(40, rng)
-    clean = compiled.lie(barrier, x, 1)
+    barrier, x = barriers.compile_barrier(cbf), cbf.system.region.sample(40, rng)
+    clean = barriers.lie(barrier, x, 1)
     x[0] = np.nan
-    for spoiled, expected in zip(compiled.lie(barrier, x, 1), clean, strict=True):
+    for spoiled, expected in zip(barriers.lie(barrier, x, 1), clean, strict=True):
         np.testing.assert_array_equal(spoiled[1:], expected[1:])
 
 
@@ -112,7 +125,7 @@ def with_metadata(content, **changes):
         (lambda content: b"", "truncated"),
         (lambda content: b"just some text\n" * 9, "not a CBF file"),
         (lambda content: safetensors.numpy.save({"w": np.zeros(2)}), "not a safegym CBF"),
-        (lambda content: with_metadata(content, version="2"), "upgrade safegym"),
+        (lambda content: with_metadata(content, version="3"), "upgrade safegym"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "damaged"),
     ],
 )
@@ -130,10 +143,52 @@ def test_a_missing_cbf_is_named(source, message):
         safegym.load_cbf(source)
 
 
-def test_derivatives_are_kept_on_disk_for_each_plant_apart(tmp_path, monkeypatch):
-    monkeypatch.setenv("SAFEGYM_CACHE", str(tmp_path))
-    light, heavy, again = (Sled(mass=mass).equations for mass in (1.0, 2.0, 1.0))
-    sources = [native._lie_source(equations) for equations in (light, heavy, again)]
-    assert sources == [light.lie_source, heavy.lie_source, light.lie_source]
-    assert light.lie_source != heavy.lie_source
-    assert "lie_source" not in vars(again)
+def test_the_inputs_come_from_the_file_and_not_from_the_rule_that_chose_them(sled_cbf, tmp_path):
+    system = sled_cbf.system
+    p, v = system.equations.x
+    cbf = safegym.CBF(
+        system, [8], 1.0, sled_cbf.tuning, inputs=Program.of([p * v, 1 / (2 + p), sm.tanh(v) ** 3], (p, v))
+    )
+    cbf.save(tmp_path / "own")
+    loaded, x = safegym.load_cbf(tmp_path / "own", system=system), torch.rand(20, 2)
+    p, v = x.T
+    torch.testing.assert_close(loaded.features(x), torch.stack([p * v, 1 / (2 + p), v.tanh() ** 3], 1))
+    np.testing.assert_allclose(safegym.SafetyFilter(loaded).values(x.numpy()), cbf(x).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("step", [("__import__", (0,)), ("sin", (1,)), ("sin", (0, 0)), ("state", (2,))], ids=str)
+def test_stored_inputs_can_only_compute(step):
+    with pytest.raises(ValueError, match="not a known function of earlier steps"):
+        Program(states=2, steps=(("state", (0,)), step), results=(1,))
+
+
+@pytest.mark.parametrize(("name", "system"), [("cbf.safetensors", Sled(mass=1.5)), ("AUV6DoF.safetensors", None)])
+def test_a_version_1_file_decides_as_it_did_and_survives_saving(name, system, tmp_path):
+    cbf = safegym.load_cbf(VERSION_1 / name, system=system)
+    cbf.save(tmp_path / name)
+    again = safegym.load_cbf(tmp_path / name, system=system)
+    assert (again.tuning, again.recipe, again.tuning.holds) == (cbf.tuning, cbf.recipe, True)
+    for safety in map(safegym.SafetyFilter, (cbf, again)):
+        for then in json.loads((VERSION_1 / "decisions.json").read_bytes())[name]:
+            control, status, value = safety(then["x"], then["u"])
+            assert (status, value) == (then["status"], pytest.approx(then["value"], abs=1e-5))
+            assert control == pytest.approx(then["control"], abs=1e-2)
+
+
+def test_a_version_1_recipe_keeps_every_setting():
+    stored = config.read_file(VERSION_1 / "config.yaml")
+    recipe = safegym.VertexCBFTrainer(Sled(), VERSION_1 / "config.yaml").recipe.model_dump(mode="json")
+    assert config.merged(recipe, stored) == recipe
+
+
+def test_changed_weights_lose_the_mark_and_the_trust_in_v(tmp_path):
+    cbf = safegym.load_cbf("DoubleIntegrator1D")
+    assert copy.deepcopy(cbf).double().tuning.holds is True
+    doomed = [0.5, 0.9]
+    with torch.no_grad():
+        cbf.layers[-1].bias -= 5.0
+    assert cbf(torch.tensor(doomed)) > safegym.load_cbf("DoubleIntegrator1D").tuning.certain
+    cbf.save(tmp_path / "changed")
+    for changed in (cbf, safegym.load_cbf(tmp_path / "changed")):
+        assert changed.tuning.holds is None
+        assert not safegym.SafetyFilter(changed).admits(doomed)

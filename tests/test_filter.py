@@ -2,22 +2,21 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from robots import QUICK, DiffDrive
 
 import safegym
 from safegym import FilterStatus, SafetyFilter
 from safegym.agents.hostile import Adversary, random_controls
 from safegym.evaluation.closed_loop import Mismatch, run_episodes, stress
-from safegym.filters import decision, general, solve_qp
+from safegym.math import sin
 from safegym.systems import registry
-from safegym.systems.constraints import Circle
 
 
 def admitted_states(safety, count, rng):
@@ -62,24 +61,15 @@ def test_statuses_keep_their_word_and_a_batch_equals_single_calls(name, rng):
     x, u = safety.system.region.sample(1500, rng), random_controls(safety.system, 1500, rng)
     controls, statuses, values = safety(x, u)
     admitted, limits = safety.admits(x), safety.system.control_set
-    np.testing.assert_array_equal(statuses == FilterStatus.UNSAFE, ~admitted)
+    assert (statuses[admitted] != FilterStatus.UNSAFE).all()
+    checked = statuses != FilterStatus.UNSAFE
+    assert safety.admits(safety.predict(x, controls))[checked].all()
+    assert 0.2 < checked.mean() < 0.4
     np.testing.assert_array_equal((statuses == FilterStatus.PASSED)[admitted], (controls == u).all(1)[admitted])
     assert ((limits.low <= controls) & (controls <= limits.high)).all()
     np.testing.assert_allclose(values, safegym.CBF.thawed(safety.cbf)(torch.tensor(x)).detach(), atol=1e-4)
     for row in range(0, 1500, 15):
         np.testing.assert_equal(tuple(safety(x[row], u[row])), (controls[row], statuses[row], values[row]))
-
-
-@given(st.integers(0, 10**6), st.integers(1, 6), st.sampled_from([1.0, 1e-12, 0.0]))
-def test_the_compiled_projection_is_solve_qp(seed, count, size):
-    rng = np.random.default_rng(seed)
-    u, a, b = rng.uniform(-1, 1, count), size * rng.normal(size=count) * (rng.random(count) > 0.2), size * rng.normal()
-    control = u.copy()
-    feasible = decision._project.py_func(np.outer([-1.0, 1.0], np.ones(count)), a, b, control)
-    np.testing.assert_allclose(
-        control, solve_qp(*(torch.tensor(part) for part in (u, a, np.array(b))), -1, 1), atol=1e-9
-    )
-    assert feasible == (abs(a).sum() + b >= 0)
 
 
 def test_an_out_of_range_control_is_clipped_and_reported():
@@ -143,42 +133,6 @@ def test_a_polytope_is_never_left_and_the_filter_holds(diff_drive_cbf, rng):
     assert stress(safety, 12, rng).holds
 
 
-def test_conflicting_rows_get_slack_and_the_limits_stay_hard():
-    controls, wanted = safegym.make_system("DoubleIntegrator2D").control_set, np.tile([0.0, 0.7], (3, 1))
-    rows = np.tile([[1.0, 0.0], [-1.0, 0.0]], (3, 1, 1))
-    chosen, feasible = general.solve(controls, wanted, rows, np.array([[-0.2, 0.6], [-0.8, 0.4], [-5.0, 9.0]]))
-    assert feasible.tolist() == [True, False, False]
-    np.testing.assert_allclose(chosen, [[0.2, 0.7], [0.6, 0.7], [1.0, 0.7]], atol=1e-3)
-
-
-def test_two_cbfs_keep_a_robot_off_both_obstacles(diff_drive_cbf):
-    other = DiffDrive(constraints=[Circle((1.2, 0.0), 0.3)])
-    safety = SafetyFilter([diff_drive_cbf, safegym.VertexCBFTrainer(other, progress=False, **QUICK).fit()])
-    for start, obstacle, radius in (([0.7, -1.0, 2.2], (0, 0), 0.5), ([1.2, -1.0, np.pi / 2], (1.2, 0), 0.3)):
-        env, statuses, gaps = safegym.SystemEnv(DiffDrive(), dt=safety.dt), [], []
-        env.reset(options={"state": start})
-        for _ in range(100):
-            control, status, _ = safety(env.state, [1.0, 0.0])
-            env.step(env.to_action(control))
-            statuses.append(status)
-            gaps.append(np.linalg.norm(env.state[:2] - obstacle) - radius)
-        assert 0 < min(gaps) < 0.3
-        assert FilterStatus.CORRECTED in statuses
-
-
-def test_cbfs_for_different_plants_cannot_be_combined():
-    with pytest.raises(ValueError, match="need one plant"):
-        SafetyFilter(["DoubleIntegrator1D", "VerticalDrone2D"])
-
-
-def test_among_takes_any_number_of_states():
-    safety, behind, ahead = SafetyFilter("RelativeUnicycle", alpha=4.0), [-3.5, 0, np.pi, 1, 1], [2.2, 0.2, 0, 1.4, 0]
-    assert safety.among(np.empty((0, 5)), [1.0, 0.0]).status == FilterStatus.PASSED
-    alone, together = safety(ahead, [1.0, 0.0]), safety.among([behind, ahead], [1.0, 0.0])
-    assert together.status == alone.status == FilterStatus.CORRECTED
-    np.testing.assert_allclose(together.control, alone.control, atol=1e-6)
-
-
 def test_predict_is_one_period_of_the_plant():
     np.testing.assert_allclose(SafetyFilter("DoubleIntegrator1D", 0.1).predict([0.0, 0.4], [0.5]), [0.0425, 0.45])
 
@@ -193,12 +147,95 @@ def test_threads_can_share_one_filter(rng):
     np.testing.assert_array_equal(controls, safety(x, u).control)
 
 
-def test_among_acts_earlier_unless_alpha_is_given():
-    head_on, behind, onwards = [3.9, 0.9, np.pi, 1.0, 1.0], [-3.9, 0.0, np.pi, 1.0, 1.0], [1.0, 0.0]
-    safety = SafetyFilter("RelativeUnicycle")
-    given = SafetyFilter("RelativeUnicycle", alpha=safety.tunings[0].alpha)
-    usual = safety(head_on, onwards).control
-    for states in ([head_on], [head_on, behind]):
-        assert given.among(states, onwards).control == pytest.approx(usual, abs=1e-6)
-        early = safety.among(states, onwards).control
-        assert safety.values(safety.predict(head_on, early)) > safety.values(safety.predict(head_on, usual))
+def test_predict_moves_a_control_beyond_the_limits_as_the_env_does(diff_drive_cbf):
+    for safety in (SafetyFilter("DubinsCar"), SafetyFilter(diff_drive_cbf)):
+        env, wild = safegym.SystemEnv(safety.system, normalize_actions=False), [100.0] * len(safety.system.controls)
+        env.reset(options={"state": [1.5, 1.0, 0.3]})
+        env.step(wild)
+        np.testing.assert_allclose(safety.predict([1.5, 1.0, 0.3], wild), env.state, atol=1e-12)
+
+
+def test_the_backup_brakes_where_the_qp_would_let_the_mass_hit_the_wall():
+    lax = {"alpha": 1000.0, "margin": 0.0}
+    x, plain, checked = (
+        np.array([0.0, 0.0]),
+        *(SafetyFilter("DoubleIntegrator1D", verify=v, **lax) for v in (False, True)),
+    )
+    statuses = []
+    for _ in range(200):
+        control, status, _ = checked(x, [0.5])
+        if status == FilterStatus.BACKUP:
+            assert control[0] < plain(x, [0.5]).control[0]
+            assert not checked.admits(checked.predict(x, plain(x, [0.5]).control))
+        statuses.append(status)
+        x = checked.predict(x, control)
+        assert abs(x[0] + x[1] * abs(x[1])) < 1
+    assert statuses.count(FilterStatus.BACKUP) >= 3
+    assert FilterStatus.UNSAFE not in statuses
+
+
+def test_a_floor_on_v_governs_admission_and_status_alike():
+    cbf = safegym.load_cbf("DoubleIntegrator1D")
+    cbf.tuning = cbf.tuning.but(floor=0.2)
+    safety = SafetyFilter(cbf)
+    assert not safety.admits([0.9, 0.0])
+    assert safety([0.9, 0.0], [-0.5]).status == FilterStatus.UNSAFE
+    assert safety([0.3, 0.0], [-0.5]).status == FilterStatus.PASSED
+
+
+@pytest.mark.parametrize("setting", ["clearance", "margin"])
+def test_a_margin_above_every_c_is_refused(setting):
+    with pytest.raises(ValueError, match=f"{setting}=3 leaves no state.*at most 1"):
+        SafetyFilter("DoubleIntegrator1D", **{setting: 3.0})
+
+
+class Pendulum(safegym.System):
+    states = (safegym.State.angle("theta"), safegym.State("omega", -3, 3))
+    controls = (safegym.Control("torque", -2, 2),)
+
+    def dynamics(self, x, u):
+        return x.omega, 15 * sin(x.theta) - 0.1 * x.theta + 3 * u.torque
+
+    def constraint(self, x):
+        return 0.3 - abs(x.theta)
+
+
+@pytest.mark.parametrize("turns", [1, -3])
+def test_whole_turns_change_no_answer(turns, rng):
+    system = Pendulum()
+    cbf = safegym.CBF(system, [16], 0.05, safegym.load_cbf("InvertedPendulum").tuning.untested())
+    cbf.initialise(torch.Generator().manual_seed(0), 1.0)
+    safety, env, layer = SafetyFilter(cbf), safegym.SystemEnv(system), safegym.CBFLayer(cbf.double())
+    x, u = rng.uniform(-0.5, 0.5, (200, 2)), rng.uniform(-2, 2, (200, 1))
+    answers = [
+        system.c,
+        system.f,
+        safety.values,
+        lambda x: safety.predict(x, u),
+        lambda x: SafetyFilter(cbf, verify=False)(x, u).control,
+        lambda x: safety.among(x[:3], u[0]).value,
+        lambda x: layer(torch.tensor(x), torch.tensor(u)).detach(),
+        lambda x: env.reset(options={"state": x[0]})[0],
+    ]
+    turned = x + np.array([2 * np.pi * turns, 0])
+    for answer in answers:
+        np.testing.assert_allclose(answer(turned), answer(x), atol=1e-4)
+    assert not safety.admits(turned)[abs(x[:, 0]) > 0.3].any()
+
+
+def test_nothing_compiles_after_construction(diff_drive_cbf, tmp_path):
+    diff_drive_cbf.save(tmp_path / "cbf")
+    program = f"""if True:
+        import numpy as np, safegym, robots
+        from safegym.codegen import cache
+        walkers = safegym.SafetyFilter("RelativeUnicycle")
+        polytope = safegym.SafetyFilter({str(tmp_path / "cbf")!r}, system=robots.DiffDrive())
+        cache.name_for = None
+        for safety in (walkers, polytope):
+            x = safety.system.region.spread(300)
+            x.flags.writeable = False
+            u = np.ones((300, 2), np.float32)
+            safety(x[0], u[0]), safety.predict(x, u), safety.values(x), safety.admits(x), safety.among(x, u[0])
+            print(safety(x, u).status.max())"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=Path(__file__).parent)
+    assert result.stdout.split() == ["3", "3"], result.stderr

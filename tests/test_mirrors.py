@@ -32,7 +32,7 @@ def boat(**members):
 
 
 def features(system, x):
-    return system.equations.sampled(system.equations.features, x)
+    return safegym.CBF(system, [4], 1.0, tuning=None).features(torch.tensor(x)).numpy()
 
 
 def test_images_share_their_inputs_and_other_states_do_not(rng):

@@ -8,8 +8,10 @@ from scipy.integrate import solve_ivp
 from scipy.spatial.transform import Rotation
 
 import safegym
-from safegym.codegen import native
+from safegym.codegen import integrator
+from safegym.codegen.integrator import Stepping
 from safegym.systems import registry
+from safegym.systems.plant import compile_plant
 
 
 def rate(system, x, u):
@@ -23,7 +25,7 @@ def random_control(system, rng, *shape):
 
 def hold(system, x, u, period, substeps, method="rk4"):
     end = np.array([x])
-    native.hold_rows(native.address(system.equations, method), end, np.array([u]), period, substeps)
+    compile_plant(system.equations, Stepping(period, substeps, method)).hold(end, np.array([u]))
     return end[0]
 
 
@@ -37,7 +39,7 @@ def test_numpy_torch_and_machine_code_agree(name, rng):
         np.testing.assert_allclose(function(tensor).detach(), function(x), rtol=1e-4, atol=1e-4)
     assert system.g(x).shape == (2, 3, len(system.states), len(system.controls))
     assert torch.autograd.gradcheck(lambda x: system.c(x) + system.f(x).sum(-1), torch.tensor(x, requires_grad=True))
-    in_numpy, _ = system.functions("numpy").hold_rk4(x[0, 0], u[0, 0], 0.05, 2)
+    in_numpy, _ = integrator.hold(system.functions("numpy"), Stepping(0.05, 2, "rk4"), x[0, 0], u[0, 0])
     np.testing.assert_allclose(hold(system, x[0, 0], u[0, 0], 0.05, 2), in_numpy, atol=1e-12)
 
 

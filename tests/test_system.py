@@ -16,9 +16,10 @@ from scipy.spatial import ConvexHull
 import safegym
 from safegym import Control, Polytope, State, System
 from safegym import math as sm
-from safegym.codegen import native
+from safegym.codegen.integrator import Stepping
 from safegym.systems import constraints as lib
 from safegym.systems.controls import ControlSet
+from safegym.systems.plant import compile_plant
 from safegym.systems.variables import Named
 
 
@@ -85,7 +86,7 @@ def test_every_math_function_in_every_executor(rng):
     np.testing.assert_allclose(system.f(x)[:, 0], expected)
     np.testing.assert_allclose(system.f(torch.tensor(x))[:, 0], expected)
     end = x.copy()
-    native.hold_rows(native.address(system.equations, "euler"), end, np.zeros((40, 1)), 1.0, 1)
+    compile_plant(system.equations, Stepping(1.0)).hold(end, np.zeros((40, 1)))
     np.testing.assert_allclose((end - x)[:, 0], expected)
 
 

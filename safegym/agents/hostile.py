@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from safegym.arrays import Floats
-from safegym.cbf import compiled
+from safegym.cbf import barriers
 from safegym.cbf.frozen import AnyCBF
 from safegym.systems.system import System
 
@@ -41,12 +41,12 @@ class Adversary:
     """Picks the vertex that lowers V fastest, every `steps` periods. Holding it gets over the ripples in V."""
 
     def __init__(self, cbf: AnyCBF, steps: int = 1) -> None:
-        self._barrier, self._vertices = compiled.compile_cbf(cbf), cbf.system.vertices
+        self._barrier, self._vertices = barriers.compile_barrier(cbf), cbf.system.vertices
         self._due, self._held = itertools.cycle([True] + [False] * (steps - 1)), self._vertices[:0]
 
     def __call__(self, states: Floats) -> Floats:
         if next(self._due) or len(self._held) != len(states):
-            gains = compiled.lie(self._barrier, np.ascontiguousarray(states, float), self._vertices.shape[1])[2]
+            gains = barriers.lie(self._barrier, np.ascontiguousarray(states, float), self._vertices.shape[1])[2]
             self._held = self._vertices[(gains @ self._vertices.T).argmin(1)]
         return self._held.copy()
 

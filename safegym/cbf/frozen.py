@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from safegym.arrays import Singles
 from safegym.cbf.tuning import Tuning
+from safegym.codegen.programs import Program
 from safegym.systems.system import System
 
 
@@ -19,6 +20,7 @@ class FrozenCBF:
     """A copy of everything that a `CBF` holds."""
 
     system: System
+    inputs: Program
     layers: tuple[Layer, ...]
     scale: float
     beta: float

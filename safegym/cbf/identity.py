@@ -7,19 +7,16 @@ from typing import Any
 import numpy as np
 import pydantic_core
 
-from safegym.codegen import executors
 from safegym.systems import registry
 from safegym.systems.system import System
 
 _PROBES = 256
 """Enough to notice a change of the constraint or the dynamics in about 1% of the domain."""
-_ENCODED = 16
 _MEANINGS = {
     "f": "drift f",
     "g": "input matrix g",
     "c": "constraint",
     "vertices": "control set",
-    "features": "encoding of the state",
 }
 
 
@@ -44,14 +41,10 @@ def fingerprint(system: System, states: np.ndarray | None = None) -> dict[str, n
     x = system.region.spread(_PROBES) if states is None else states
     x = x.astype(np.float32).astype(float)
     values = {"states": x, "f": system.f(x), "g": system.g(x), "c": system.c(x), "vertices": system.vertices}
-    some = x[:_ENCODED].T
-    values["features"] = executors.stack(
-        executors.load(system.equations.feature_source, "numpy").features(some), some[0]
-    )
     return {name: np.ascontiguousarray(value, np.float32) for name, value in values.items()}
 
 
-def _agree(old: np.ndarray, new: np.ndarray) -> bool:
+def agree(old: np.ndarray, new: np.ndarray) -> bool:
     return old.shape == new.shape and np.allclose(new, old, rtol=1e-5, atol=1e-6 * np.abs(old).max(0) + 1e-12)
 
 
@@ -69,7 +62,7 @@ def _differences(described: dict[str, Any], marks: dict[str, np.ndarray], system
         found += _changes(physical, new, f"{new['name']}'s ")
     with np.errstate(all="ignore"):
         values = fingerprint(system, marks["states"])
-    found += [f"its {meaning} differs" for key, meaning in _MEANINGS.items() if not _agree(marks[key], values[key])]
+    found += [f"its {meaning} differs" for key, meaning in _MEANINGS.items() if not agree(marks[key], values[key])]
     # A parameter can change the plant between the probes, as a small obstacle does.
     named = _changes(described["parameters"], now["parameters"]) if described["name"] == now["name"] else []
     spelled_out = [change for change in named if not change.startswith(("domain ", "limits ", "saturate "))]
@@ -107,12 +100,16 @@ def require_same(trained: System, system: System) -> None:
         require_match(describe(trained), fingerprint(trained), system)
 
 
+def _ranges_kept(system: System) -> list[Any]:
+    """What the plant does to its states beside integrating them."""
+    kept = [(state.periodic, state.saturated and (state.low, state.high)) for state in system.states]
+    return [*kept, system.region.quaternion]
+
+
 def require_same_dynamics(trained: System, system: System) -> None:
     """Refuse a system that moves or is driven differently, whatever its constraint."""
     marks, alike = fingerprint(trained), len(trained.states) == len(system.states)
     values = fingerprint(system, marks["states"]) if alike else {}
-    for key in ("f", "g", "vertices"):
-        if not (alike and _agree(marks[key], values[key])):
-            raise ValueError(
-                f"several CBFs need one plant, but {trained.name} and {system.name} differ in the {_MEANINGS[key]}"
-            )
+    parts = [_MEANINGS[key] for key in ("f", "g", "vertices") if not (alike and agree(marks[key], values[key]))]
+    for part in parts + ["saturation of their states"] * (_ranges_kept(trained) != _ranges_kept(system)):
+        raise ValueError(f"several CBFs need one plant, but {trained.name} and {system.name} differ in the {part}")

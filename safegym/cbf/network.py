@@ -1,5 +1,6 @@
 """V = c − r, where r ≥ 0 is a sine network."""
 
+import hashlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 from safegym.cbf import storage
 from safegym.cbf.frozen import FrozenCBF, Layer
+from safegym.cbf.inputs import derive, lie_source
 from safegym.cbf.tuning import Tuning
 from safegym.codegen import executors
+from safegym.codegen.programs import Program
 from safegym.systems.system import System
 
 
@@ -29,27 +32,45 @@ class CBF(nn.Module):
         tuning: Tuning,
         beta: float = 10.0,
         recipe: dict[str, Any] | None = None,
+        inputs: Program | None = None,
     ) -> None:
         super().__init__()
         self.system, self.hidden, self.scale, self.beta = system, tuple(hidden), scale, beta
-        self.tuning, self.recipe = tuning, recipe or {}
-        widths = [len(system.equations.features), *hidden, 1]
+        self._tuning, self._tested, self.recipe = tuning, b"", recipe or {}
+        self.inputs = inputs or derive(system)
+        self._feature_source = self.inputs.source("features")
+        widths = [len(self.inputs.results), *hidden, 1]
         # Callers load or draw the weights themselves; the user's random stream must not move.
         with torch.random.fork_rng(devices=[]):
             self.layers: Any = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
 
     @classmethod
     def thawed(cls, frozen: FrozenCBF) -> Self:
-        cbf = cls(frozen.system, frozen.hidden, frozen.scale, frozen.tuning, frozen.beta, frozen.recipe)
+        cbf = cls(frozen.system, frozen.hidden, frozen.scale, frozen.tuning, frozen.beta, frozen.recipe, frozen.inputs)
         cbf.load_state_dict({name: torch.from_numpy(array) for name, array in frozen.arrays().items()})
+        cbf.tuning = frozen.tuning
         return cbf
+
+    def _digest(self) -> bytes:
+        weights = (part.detach().cpu().float().numpy().tobytes() for part in self.parameters() if not part.is_meta)
+        return hashlib.sha256(repr((self.scale, self.beta)).encode() + b"".join(weights)).digest()
+
+    @property
+    def tuning(self) -> Tuning:
+        """The filter's settings. What a fit found out about V holds only while the weights stay as it left them."""
+        is_stale = self._tuning and self._tuning.holds and self._tested != self._digest()
+        return self._tuning.untested() if is_stale else self._tuning
+
+    @tuning.setter
+    def tuning(self, tuning: Tuning) -> None:
+        self._tuning, self._tested = tuning, self._digest()
 
     def frozen(self) -> FrozenCBF:
         layers = tuple(
-            Layer(*(part.detach().to("cpu", torch.float32, copy=True).numpy() for part in (layer.weight, layer.bias)))
+            Layer(*(part.detach().cpu().float().numpy().copy() for part in (layer.weight, layer.bias)))
             for layer in self.layers
         )
-        return FrozenCBF(self.system, layers, self.scale, self.beta, self.tuning, self.recipe)
+        return FrozenCBF(self.system, self.inputs, layers, self.scale, self.beta, self.tuning, self.recipe)
 
     def initialise(self, generator: torch.Generator, frequency: float) -> None:
         """Draw weights that keep each layer's phases at unit spread; `frequency` scales the first layer's."""
@@ -61,7 +82,7 @@ class CBF(nn.Module):
 
     def features(self, x: Tensor) -> Tensor:
         components = x.unbind(-1)
-        functions = executors.load(self.system.equations.feature_source, "torch")
+        functions = executors.load(self._feature_source, "torch")
         return executors.stack(functions.features(components), components[0])
 
     def logit(self, features: Tensor) -> Tensor:
@@ -90,7 +111,7 @@ class CBF(nn.Module):
 
     def lie_from_slope(self, x: Tensor, slope: Tensor) -> Tensor:
         """L_fV and L_gV side by side, (..., 1 + nu), given ∂r/∂features."""
-        functions = executors.load(self.system.equations.lie_source, "torch")
+        functions = executors.load(lie_source(self.system.equations, self.inputs), "torch")
         like = torch.broadcast_tensors(x[..., 0], slope[..., 0])[0]
         return executors.stack(functions.lie(x.unbind(-1), slope.unbind(-1)), like)
 

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safegym.arrays import Floats, Rows, Singles
-from safegym.cbf import compiled
+from safegym.cbf import barriers
+from safegym.cbf.backups import LOWEST, Backup, Model, Rollouts, advance, compile_model, new_rollouts, update
 from safegym.cbf.network import CBF
-from safegym.cbf.policy import GOING, Policy, Walkers, advance, compile_policy, is_damped, new_walkers, place
-from safegym.codegen import executors
+from safegym.codegen import executors, integrator
 from safegym.codegen.integrator import Stepping
-from safegym.codegen.native import copy, kernel
-from safegym.codegen.scalar import minimum
+from safegym.codegen.jit import copy, kernel
+from safegym.codegen.structs import Cube, Indices, Matrix, SingleMatrix, Vector
 from safegym.codegen.threads import over_rows
 
 MOST_CELLS = 2**22
@@ -22,48 +21,58 @@ MOST_CELLS = 2**22
 
 @kernel
 def _roll_rows(
-    policy: Policy,
-    walkers: Walkers,
-    lowest: Floats,
-    starts: Floats,
+    model: Model,
+    backup: Backup,
+    work: Rollouts,
+    going: Indices,
+    lowest: Vector,
+    starts: Matrix,
     floor: float,
     escape: float,
-    marks: Rows,
-    clearances: Singles,
-    values: Singles,
-    marked: Floats,
+    marks: Indices,
+    clearances: SingleMatrix,
+    values: SingleMatrix,
+    marked: Cube,
 ) -> None:
-    going, least, value, mark = walkers.lists[GOING], walkers.least, walkers.at.value, 0
-    place(policy, walkers, starts)
-    copy(least, lowest)
+    least, value, mark = work.least, work.at.value, 0
+    for row in going:
+        copy(starts[row], work.x[row])
+    update(model, work, going, 1, False, True)
+    copy(work.at.c, least)
+    copy(work.at.c, lowest)
     for step in range(clearances.shape[1]):
         if mark < len(marks) and step == marks[mark]:
             for row in range(len(starts)):
-                copy(walkers.x[row], marked[row, mark])
+                copy(work.x[row], marked[row, mark])
             mark += 1
         count = 0
-        for walker in going:
-            if mark == len(marks) and value[walker] > lowest[walker] + escape:
-                least[walker] = min(least[walker], value[walker])
-            elif least[walker] > floor:
-                going[count], count = walker, count + 1
+        for row in going:
+            if mark == len(marks) and value[row] > lowest[row] + escape:
+                least[row] = min(least[row], value[row])
+            elif least[row] > floor:
+                going[count], count = row, count + 1
         going = going[:count]
-        advance(policy, policy.vertices, walkers, going)
-        for walker in going:
-            lowest[walker] = minimum(lowest[walker], least[walker])
-            least[walker] = lowest[walker] if step == 0 else least[walker]
+        advance(model, backup, work, going, 1)
+        for row in going:
+            lowest[row] = lowest[row] if lowest[row] < least[row] else least[row]
+            least[row] = lowest[row] if step == 0 else least[row]
         for row in range(len(starts)):
             above = least[row] > floor
             clearances[row, step], values[row, step] = (least[row], value[row]) if above else (floor, floor)
 
 
-class Rollouts(NamedTuple):
+class Trajectories(NamedTuple):
     clearances: Tensor
     """The least c in each period, with the start's in the first, (N, steps). From `floor` on, a row stays there."""
     values: Tensor
     """V at the end of each period, (N, steps), or `floor` as above."""
     states: Tensor
     """The states at the start of the marked periods, (N, marks, nx)."""
+
+
+def _is_the_filters(stepping: Stepping) -> bool:
+    """The paper's policy is the plain best vertex, judged after each Euler step. The filter's runs on RK4 periods."""
+    return stepping.method == "rk4"
 
 
 def roll_out(
@@ -75,7 +84,7 @@ def roll_out(
     floor: float,
     marks: tuple[int, ...] = (),
     escape: float = np.inf,
-) -> Rollouts:
+) -> Trajectories:
     """Follow the CBF's policy from each start, until c falls to `floor`.
 
     To save time, a rollout past its last mark may also stop once V is `escape` above the least c so far; V then
@@ -83,27 +92,29 @@ def roll_out(
     """
     if starts.device.type != "cpu":
         return roll_out_in_torch(cbf, starts, stepping, steps, reserve, floor, marks)
-    policy, x, at = compile_policy(cbf, stepping, reserve), starts.double().contiguous().numpy(), np.array(marks, int)
+    as_filter = _is_the_filters(stepping)
+    model, backup = compile_model([cbf], stepping, [0.0 if as_filter else -np.inf]), Backup(LOWEST, reserve, as_filter)
+    x, at = starts.double().contiguous().numpy(), np.array(marks, np.int64)
     results = *np.empty((2, len(x), steps), np.float32), np.empty((len(x), len(marks), x.shape[1]))
 
     def roll(rows: slice) -> None:
-        walkers, lowest = new_walkers(policy, *x[rows].shape), np.empty(len(x[rows]))
-        _roll_rows(policy, walkers, lowest, x[rows], floor, escape, at, *(part[rows] for part in results))
+        memory = new_rollouts(model, *x[rows].shape), np.arange(len(x[rows])), np.empty(len(x[rows]))
+        _roll_rows(model, backup, *memory, x[rows], floor, escape, at, *(part[rows] for part in results))
 
-    over_rows(roll, len(x), 16)
-    return Rollouts(*(torch.from_numpy(part).to(starts.dtype) for part in results))
+    over_rows(roll, len(x), 32)
+    return Trajectories(*(torch.from_numpy(part).to(starts.dtype) for part in results))
 
 
 @torch.no_grad()
 def roll_out_in_torch(
     cbf: CBF, x: Tensor, stepping: Stepping, steps: int, reserve: float, floor: float, marks: tuple[int, ...] = ()
-) -> Rollouts:
+) -> Trajectories:
     """`roll_out` for any device. It never waits for the device, so rows at the floor are carried along."""
-    controls, hold = cbf.system.control_set, getattr(cbf.system.functions("torch"), f"hold_{stepping.method}")
+    controls, plant = cbf.system.control_set, cbf.system.functions("torch")
     vertices, center = x.new_tensor(controls.reduced_vertices(reserve)), x.new_tensor(controls.vertices.mean(0))
 
     def held(control: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        components, least = hold(x.unbind(1), control.unbind(1), stepping.period, stepping.substeps)
+        components, least = integrator.hold(plant, stepping, x.unbind(1), control.unbind(1))
         end = executors.stack(components, least)
         value, _, gains = cbf.lie(end)
         return end, least, value, gains
@@ -117,14 +128,14 @@ def roll_out_in_torch(
         push = vertices[(gains @ vertices.T).argmax(1)] - center
         before = gains * push
         end, least, value, gains = held(center + push)
-        if is_damped(stepping):
+        if _is_the_filters(stepping):
             before, after = (part if controls.is_box else part.sum(1, keepdim=True) for part in (before, gains * push))
             end, least, value, gains = held(center + push * torch.where(after < 0, before / (before - after), 1.0))
         least = torch.minimum(least, start) if step == 0 else least
         x = torch.where(going[:, None], end, x)
         going = going & (least > floor)
         clearances[:, step], values[:, step] = torch.where(going, least, floor), torch.where(going, value, floor)
-    return Rollouts(clearances, values, marked)
+    return Trajectories(clearances, values, marked)
 
 
 def stays_safe(cbf: CBF, starts: Tensor, stepping: Stepping, horizon: float, reserve: float = 0.0) -> Tensor:
@@ -137,6 +148,8 @@ def stays_safe(cbf: CBF, starts: Tensor, stepping: Stepping, horizon: float, res
 def values(cbf: CBF, states: Tensor) -> Tensor:
     """V without gradients, by the fastest route for the device."""
     if states.device.type == "cpu":
-        return torch.from_numpy(compiled.value(compiled.compile_cbf(cbf), states.double().contiguous().numpy())).float()
+        return torch.from_numpy(
+            barriers.value(barriers.compile_barrier(cbf), states.double().contiguous().numpy())
+        ).float()
     with torch.no_grad():
         return torch.cat([cbf(part) for part in states.split(2**18)])

@@ -12,15 +12,20 @@ import safetensors
 import safetensors.numpy
 
 from safegym.cbf import identity
+from safegym.cbf.coverage import require_cover
 from safegym.cbf.frozen import AnyCBF, FrozenCBF, Layer
+from safegym.cbf.inputs import derive
 from safegym.cbf.tuning import Tuning
+from safegym.codegen import executors
+from safegym.codegen.programs import Program
 from safegym.errors import one_line, unknown
 from safegym.files import write_whole
 from safegym.systems import registry
+from safegym.systems.constraints import Stored
 from safegym.systems.quantities import Positive
 from safegym.systems.system import System
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 256 * 2**20
 SHIPPED = Path(__file__).parent / "weights"
 _PLANT = "plant."
@@ -42,6 +47,9 @@ class _Header(pydantic.BaseModel, allow_inf_nan=False):
     beta: Positive
     tuning: Tuning
     recipe: dict[str, Any]
+    inputs: Program | None = None
+    constraint: Program | None = None
+    """Version 1 has neither."""
 
 
 def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
@@ -56,6 +64,8 @@ def write(cbf: FrozenCBF, path: str | os.PathLike[str]) -> None:
         beta=cbf.beta,
         tuning=cbf.tuning,
         recipe=cbf.recipe,
+        inputs=cbf.inputs,
+        constraint=Program.of([cbf.system.equations.c], cbf.system.equations.x),
     ).model_dump_json()
     arrays = cbf.arrays() | {_PLANT + key: array for key, array in identity.fingerprint(cbf.system).items()}
     metadata = {"format": "safegym-cbf", "version": str(FORMAT_VERSION), "header": header}
@@ -88,10 +98,10 @@ def _parse(path: Path) -> tuple[_Header, dict[str, np.ndarray]]:
             metadata = file.metadata() or {}
             if metadata.get("format") != "safegym-cbf":
                 raise ValueError(f"{path} is a safetensors file, but not a safegym CBF")
-            if metadata.get("version") != str(FORMAT_VERSION):
+            if metadata.get("version") not in ("1", str(FORMAT_VERSION)):
                 raise ValueError(
-                    f"{path} has format version {metadata.get('version')}, and this safegym reads {FORMAT_VERSION}; "
-                    "upgrade safegym to open a newer file"
+                    f"{path} has format version {metadata.get('version')}, and this safegym reads up to "
+                    f"{FORMAT_VERSION}; upgrade safegym to open a newer file"
                 )
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
@@ -104,8 +114,34 @@ def _parse(path: Path) -> tuple[_Header, dict[str, np.ndarray]]:
         raise ValueError(f"{path} has a bad header: {one_line(error)}") from None
 
 
-def read(source: str | os.PathLike[str], maximal: bool = False, system: System | None = None) -> FrozenCBF:
-    """`load_cbf` without torch."""
+def _with_its_constraint(system: System, header: _Header) -> System:
+    """The system's dynamics under the constraint and the domain that a file was trained for."""
+    plant, kind = header.plant, type(system)
+    if plant.built_in:
+        return registry.make_system(plant.name, plant.parameters)
+    if plant.name == system.name and plant.parameters != identity.describe(system)["parameters"]:
+        return registry.build(kind, plant.parameters)
+    if plant.name == system.name or header.constraint is None or len(plant.states) != len(system.states):
+        return system
+    pairs = zip(system.states, plant.states, strict=True)
+    domain = {state.name: (stored["low"], stored["high"]) for state, stored in pairs}
+    changes = {"domain": domain, "enclosed": False, "constraints": [Stored(header.constraint)]}
+    return registry.build(kind, system.parameters | changes)
+
+
+def _inputs_of_version_1(path: Path, system: System, marks: dict[str, np.ndarray]) -> Program:
+    """Derived as the fit derived them, and held to the values that the file keeps of them."""
+    program, x = derive(system), marks["states"][: len(marks["features"])].T.astype(float)
+    values = executors.stack(executors.load(program.source("features"), "numpy").features(x), x[0])
+    if not identity.agree(marks["features"], values):
+        raise ValueError(f"{path} was trained on other inputs than {system.name} now gives; were its mirrors changed?")
+    return program
+
+
+def read(
+    source: str | os.PathLike[str], maximal: bool = False, system: System | None = None, any_constraint: bool = False
+) -> FrozenCBF:
+    """`load_cbf` without torch. With `any_constraint`, the file may be for another constraint on the system."""
     if system is not None and not isinstance(system, System):
         raise TypeError(f"system must be a System instance, such as MyRobot(); got {system!r}")
     path = _locate(source, maximal)
@@ -119,20 +155,23 @@ def read(source: str | os.PathLike[str], maximal: bool = False, system: System |
         usual = registry.make_system(header.plant.name)
         changed = identity.describe(usual)["parameters"] != header.plant.parameters
         system = registry.make_system(header.plant.name, header.plant.parameters) if changed else usual
+    elif any_constraint:
+        system = _with_its_constraint(system, header)
     marks = {key.removeprefix(_PLANT): arrays.pop(key) for key in list(arrays) if key.startswith(_PLANT)}
     identity.require_match(header.plant.model_dump(), marks, system)
+    inputs = header.inputs or _inputs_of_version_1(path, system, marks)
 
-    widths = [len(system.equations.features), *header.hidden, 1]
+    widths = [len(inputs.results), *header.hidden, 1]
     shapes: dict[str, tuple[int, ...]] = {
         f"layers.{i}.weight": (widths[i + 1], widths[i]) for i in range(len(widths) - 1)
     }
     shapes |= {f"layers.{i}.bias": (widths[i + 1],) for i in range(len(widths) - 1)}
-    if {key: array.shape for key, array in arrays.items()} != shapes:
+    if {key: array.shape for key, array in arrays.items()} != shapes or inputs.states != len(system.states):
         raise ValueError(f"{path} holds weights that do not fit the network that its header describes")
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise ValueError(f"{path} holds weights that are not finite")
     layers = tuple(Layer(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(len(widths) - 1))
-    return FrozenCBF(system, layers, header.scale, header.beta, header.tuning, header.recipe)
+    return FrozenCBF(system, inputs, layers, header.scale, header.beta, header.tuning, header.recipe)
 
 
 def _resolve(source: CBFSource, system: System | None, any_constraint: bool) -> AnyCBF:
@@ -141,8 +180,7 @@ def _resolve(source: CBFSource, system: System | None, any_constraint: bool) -> 
     With `any_constraint`, it may be for another constraint on the same plant.
     """
     if isinstance(source, str | os.PathLike):
-        rebuilt = any_constraint and system is not None and registry.is_built_in(system)
-        source = read(source, system=None if rebuilt else system)
+        source = read(source, system=system, any_constraint=any_constraint)
     if not isinstance(source, AnyCBF):
         raise TypeError(f"cbf must be a CBF, a built-in system's name or a file's path; got {type(source).__name__}")
     if system is not None:
@@ -151,11 +189,13 @@ def _resolve(source: CBFSource, system: System | None, any_constraint: bool) -> 
 
 
 def load_all(cbf: CBFSource | Sequence[CBFSource], system: System | None) -> list[AnyCBF]:
-    """One CBF, or several for one plant."""
+    """One CBF, or several for one plant, which together keep the constraint of `system` if there is one."""
     sources: Any = cbf if isinstance(cbf, list | tuple) else [cbf]
     if not sources:
         raise ValueError("cbf is an empty list; give at least one CBF")
     cbfs = [_resolve(source, system, any_constraint=len(sources) > 1) for source in sources]
     for other in cbfs[1:]:
         identity.require_same_dynamics(other.system, cbfs[0].system)
+    if system is not None and len(cbfs) > 1:
+        require_cover([member.system for member in cbfs], system)
     return cbfs

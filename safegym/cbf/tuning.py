@@ -7,6 +7,8 @@ import pydantic
 from safegym.errors import one_line
 from safegym.systems.quantities import NonNegative, Positive
 
+NEVER = 1e30
+"""A level that no V reaches."""
 Share = Annotated[NonNegative, pydantic.Field(lt=1)]
 
 
@@ -32,7 +34,7 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     certain: NonNegative
     """The level of V at which it may end at once."""
     floor: NonNegative | None = None
-    """If set, no state below this level of V is admitted, and no control may lower V to below it."""
+    """If set, the check also refuses a rollout on which V is ever below this level."""
     holds: bool | None = None
     """Whether the filter held in the fit's closed-loop test; None if it was not tested."""
 
@@ -43,3 +45,7 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
             return self.model_validate(self.model_dump() | given)
         except pydantic.ValidationError as error:
             raise ValueError(one_line(error)) from None
+
+    def untested(self) -> Self:
+        """For other weights: nothing is known of the filter, and V vouches for no state."""
+        return self.model_copy(update={"holds": None, "trust": NEVER, "certain": NEVER})

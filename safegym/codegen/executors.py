@@ -1,4 +1,4 @@
-"""Print traced equations as Python, and run that one text on NumPy arrays or torch tensors.
+"""Print traced equations as Python, and run that one text on NumPy arrays, torch tensors or symbols.
 
 The generated functions take and return sequences of components, so a batch is laid out component-first.
 """
@@ -13,15 +13,19 @@ import numpy as np
 import sympy
 from sympy.printing.str import StrPrinter
 
-from safegym.codegen.integrator import integrators
+from safegym.math import primitives
 
 _ELEMENTARY = ("sin", "cos", "tan", "tanh", "atan", "atan2", "exp", "log", "sqrt")
-_PRIMITIVE = ("absolute", "minimum", "maximum", "logaddexp", "select", "wrap_angle")
-FUNCTION_NAMES = _ELEMENTARY + _PRIMITIVE
+_PRIMITIVE = ("absolute", "minimum", "maximum", "logaddexp", "select")
+LIBRARY_FUNCTIONS = (*_ELEMENTARY, *_PRIMITIVE, "rint")
+"""What an executor provides."""
+ARITIES = dict.fromkeys((*_ELEMENTARY, "absolute", "wrap_angle"), 1) | {"select": 3}
+"""What generated code may call."""
+ARITIES |= dict.fromkeys(("atan2", "minimum", "maximum", "logaddexp"), 2)
 
 
 class _Printer(StrPrinter):
-    """Every number as an exact float, so that compiled tuples have one type; whole exponents stay whole."""
+    """Every number as an exact float, and whole exponents stay whole."""
 
     def _print(self, expr: Any, **settings: Any) -> str:
         if isinstance(expr, sympy.Number | sympy.NumberSymbol):
@@ -42,16 +46,16 @@ def function_source(signature: str, result: Any) -> str:
     show = _Printer({"order": "none"}).doprint
     lines = [f"{name} = {show(value)}" for name, value in shared]
     lines.append("return " + " ".join(show(part) + "," * several for part in reduced))
-    return f"@jit\ndef {signature}:\n" + "".join(f"    {line}\n" for line in lines) + "\n\n"
-
-
-def _wrap_angle(angle: Any) -> Any:
-    return (angle + math.pi) % (2 * math.pi) - math.pi
+    return f"def {signature}:\n" + "".join(f"    {line}\n" for line in lines) + "\n\n"
 
 
 def _numpy_functions() -> dict[str, Callable[..., Any]]:
-    functions = {name: getattr(np, name) for name in (*_ELEMENTARY, "absolute", "minimum", "maximum", "logaddexp")}
-    return functions | {"select": lambda switch, a, b: np.where(switch > 0, a, b), "wrap_angle": _wrap_angle}
+    functions = {name: getattr(np, name) for name in LIBRARY_FUNCTIONS}
+    return functions | {"select": lambda switch, a, b: np.where(switch > 0, a, b)}
+
+
+def _sympy_functions() -> dict[str, Callable[..., Any]]:
+    return {name: getattr(sympy if name in _ELEMENTARY else primitives, name) for name in ARITIES}
 
 
 def _torch_functions() -> dict[str, Callable[..., Any]]:
@@ -66,18 +70,21 @@ def _torch_functions() -> dict[str, Callable[..., Any]]:
 
     functions = {name: getattr(torch, name) for name in (*_ELEMENTARY, "absolute")}
     functions |= {name: on_tensors(getattr(torch, name)) for name in ("minimum", "maximum", "logaddexp", "atan2")}
-    return functions | {"select": on_tensors(lambda s, a, b: torch.where(s > 0, a, b)), "wrap_angle": _wrap_angle}
+    return functions | {"select": on_tensors(lambda s, a, b: torch.where(s > 0, a, b)), "rint": torch.round}
+
+
+def run(source: str, functions: dict[str, Callable[..., Any]]) -> SimpleNamespace:
+    """What `source` defines, given an executor's functions, and those functions."""
+    scope: dict[str, Any] = dict(functions)
+    scope.setdefault("wrap_angle", lambda angle: angle - math.tau * functions["rint"](angle / math.tau))
+    exec(source, scope)
+    return SimpleNamespace(**scope)
 
 
 @functools.lru_cache(maxsize=256)
 def load(source: str, library: str) -> SimpleNamespace:
-    """The functions in `source`, and the integrators built on them, for "numpy" or "torch"."""
-    scope: dict[str, Any] = _torch_functions() if library == "torch" else _numpy_functions()
-    scope["jit"] = lambda function: function
-    exec(source, scope)
-    if "rate" in scope:
-        scope["hold_euler"], scope["hold_rk4"] = integrators(scope)
-    return SimpleNamespace(**scope)
+    """The functions in `source` for "numpy", "torch" or "sympy"."""
+    return run(source, {"numpy": _numpy_functions, "torch": _torch_functions, "sympy": _sympy_functions}[library]())
 
 
 def stack(components: Sequence[Any], like: Any, axis: int = -1) -> Any:

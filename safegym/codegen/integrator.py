@@ -1,10 +1,7 @@
-"""The integrators, written once for NumPy, torch and numba."""
+"""The integrators, written once for NumPy, torch and machine code."""
 
-import math
-from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
-
-Function = Callable[..., Any]
 
 
 class Stepping(NamedTuple):
@@ -15,36 +12,22 @@ class Stepping(NamedTuple):
     method: str = "euler"
 
 
-def integrators(scope: dict[str, Any]) -> tuple[Function, Function]:
-    """Build ``hold(x, u, period, substeps) -> (end state, least c after any substep)`` by Euler and by RK4.
+def step(plant: SimpleNamespace, method: str, x: Any, k1: Any, u: Any, w: Any, h: Any) -> Any:
+    """The state h seconds on, before it saturates and wraps. `plant` has the generated functions; k1 is ẋ."""
+    shift, rate, saturate = plant.shift, plant.rate, plant.saturate
+    if method == "euler":
+        return shift(x, k1, h)
+    # The stages saturate too, or a position would integrate a speed that the plant cannot reach.
+    k2 = rate(saturate(shift(x, k1, h * 0.5)), u, w)
+    k3 = rate(saturate(shift(x, k2, h * 0.5)), u, w)
+    k4 = rate(saturate(shift(x, k3, h)), u, w)
+    return shift(shift(shift(shift(x, k1, h / 6), k2, h / 3), k3, h / 3), k4, h / 6)
 
-    `scope` holds a plant's generated functions for one executor.
-    """
-    jit, minimum, rate, constraint = scope["jit"], scope["minimum"], scope["rate"], scope["constraint"]
-    shift, saturate, wrap = scope["shift"], scope["saturate"], scope["wrap"]
 
-    @jit
-    def euler(x: Any, u: Any, h: float) -> Any:
-        return shift(x, rate(x, u), h)
-
-    @jit
-    def rk4(x: Any, u: Any, h: float) -> Any:
-        # The stages saturate too, or a position would integrate a speed that the plant cannot reach.
-        k1 = rate(x, u)
-        k2 = rate(saturate(shift(x, k1, h / 2)), u)
-        k3 = rate(saturate(shift(x, k2, h / 2)), u)
-        k4 = rate(saturate(shift(x, k3, h)), u)
-        return shift(shift(shift(shift(x, k1, h / 6), k2, h / 3), k3, h / 3), k4, h / 6)
-
-    def holding(step: Function) -> Function:
-        @jit
-        def hold(x: Any, u: Any, period: float, substeps: int) -> Any:
-            least = math.inf
-            for _ in range(substeps):
-                x = wrap(saturate(step(x, u, period / substeps)))
-                least = minimum(least, constraint(x))
-            return x, least
-
-        return hold
-
-    return holding(euler), holding(rk4)
+def hold(plant: SimpleNamespace, stepping: Stepping, x: Any, u: Any, w: Any = ()) -> tuple[Any, Any]:
+    """In NumPy or torch: the state one period on, and the least c after any substep."""
+    least, h = None, stepping.period / stepping.substeps
+    for _ in range(stepping.substeps):
+        x = plant.wrap(plant.saturate(step(plant, stepping.method, x, plant.rate(x, u, w), u, w, h)))
+        least = plant.constraint(x) if least is None else plant.minimum(least, plant.constraint(x))
+    return x, least

@@ -2,11 +2,9 @@
 
 import math
 
-import numpy as np
-from numpy.typing import NDArray
-
-from safegym.arrays import Floats, Rows
-from safegym.codegen.native import call, inner, kernel
+from safegym.codegen.jit import inner, kernel
+from safegym.codegen.structs import Cube, Indices, Matrix, SingleMatrix, Struct, Vector
+from safegym.systems.plant import Plant, hold
 
 LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC = range(6)
 """The rows of the state table."""
@@ -16,8 +14,16 @@ REWARD, CONSTRAINT, COST, OUTSIDE = range(4)
 """The columns of a step's outcome."""
 
 
+class Tables(Struct):
+    plant: Plant
+    states: Matrix
+    controls: Matrix
+    goals: Matrix
+    steps_per_goal: int
+
+
 @inner
-def _reward(table: Floats, goal: Floats, x: Floats) -> float:
+def _reward(table: Matrix, goal: Vector, x: Vector) -> float:
     squared = 0.0
     for i in range(len(x)):
         gap = x[i] - goal[i]
@@ -28,7 +34,7 @@ def _reward(table: Floats, goal: Floats, x: Floats) -> float:
 
 
 @inner
-def _is_outside(table: Floats, x: Floats) -> bool:
+def _is_outside(table: Matrix, x: Vector) -> bool:
     outside = False
     for i in range(len(x)):
         outside |= not table[EXIT_LOW, i] <= x[i] <= table[EXIT_HIGH, i]
@@ -36,52 +42,41 @@ def _is_outside(table: Floats, x: Floats) -> bool:
 
 
 @kernel
-def step_rows(
-    hold: int,
-    period: float,
-    substeps: int,
-    table: Floats,
-    limits: Floats,
-    goals: Floats,
-    steps_per_goal: int,
-    elapsed: Rows,
-    states: Floats,
-    actions: Floats,
-    outcome: Floats,
-    control: Floats,
-) -> None:
-    """Step the rows whose `elapsed` is not negative. `control` is room for one."""
+def step_rows(env: Tables, elapsed: Indices, states: Matrix, actions: Matrix, outcome: Matrix, rows: Indices) -> None:
+    """Step the rows whose `elapsed` is not negative. The actions become controls, and `rows` is space for a list."""
+    limits, count = env.controls, 0
     for row in range(len(states)):
-        if elapsed[row] < 0:
-            continue
-        x = states[row]
-        for j in range(len(control)):
-            control[j] = min(
-                max(limits[OFFSET, j] + limits[GAIN, j] * actions[row, j], limits[LOW, j]), limits[HIGH, j]
-            )
-        least = call(hold, (x, control, period, substeps))
-        outside = _is_outside(table, x)
-        goal = goals[elapsed[row] // steps_per_goal % len(goals) if len(goals) > 1 else 0]
-        outcome[row, REWARD] = _reward(table, goal, x) if least >= 0 else 0.0
-        outcome[row, CONSTRAINT], outcome[row, COST], outcome[row, OUTSIDE] = least, not least >= 0, outside
+        if elapsed[row] >= 0:
+            rows[count], count = row, count + 1
+            for j in range(actions.shape[1]):
+                control = limits[OFFSET, j] + limits[GAIN, j] * actions[row, j]
+                actions[row, j] = min(max(control, limits[LOW, j]), limits[HIGH, j])
+    hold(env.plant, states, actions, env.plant.nominal, outcome[:, CONSTRAINT], rows[:count])
+    for row in rows[:count]:
+        goal = env.goals[elapsed[row] // env.steps_per_goal % len(env.goals) if len(env.goals) > 1 else 0]
+        is_clear = outcome[row, CONSTRAINT] >= 0
+        outcome[row, REWARD] = _reward(env.states, goal, states[row]) if is_clear else 0.0
+        outcome[row, COST], outcome[row, OUTSIDE] = not is_clear, _is_outside(env.states, states[row])
         elapsed[row] += 1
 
 
 @kernel
 def add_plan_rewards(
-    hold: int, period: float, repeats: int, table: Floats, goal: Floats, states: Floats, plans: Floats, totals: Floats
+    plant: Plant, repeats: int, table: Matrix, goal: Vector, states: Matrix, plans: Cube, rows: Indices, totals: Matrix
 ) -> None:
-    for row in range(len(plans)):
-        x = states[row]
-        for step in range(plans.shape[1] * repeats):
-            call(hold, (x, plans[row, step // repeats], period, 1))
-            if _is_outside(table, x):
-                break
-            totals[row] += _reward(table, goal, x)
+    """Add the rewards to the first row of `totals`. The second is space for c."""
+    for step in range(plans.shape[1] * repeats):
+        hold(plant, states, plans[:, step // repeats], plant.nominal, totals[1], rows)
+        count = 0
+        for row in rows:
+            if not _is_outside(table, states[row]):
+                totals[0, row] += _reward(table, goal, states[row])
+                rows[count], count = row, count + 1
+        rows = rows[:count]
 
 
 @kernel
-def observe(table: Floats, states: Floats, observations: NDArray[np.float32]) -> None:
+def observe(table: Matrix, states: Matrix, observations: SingleMatrix) -> None:
     for row in range(len(states)):
         for i in range(states.shape[1]):
             observations[row, i] = min(max(states[row, i], table[LOW, i]), table[HIGH, i])

@@ -10,15 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Floats, Rows
-from safegym.codegen import native
+from safegym.codegen.integrator import Stepping
 from safegym.codegen.threads import over_rows
 from safegym.envs import kernels
 from safegym.envs.catalog import TASKS
 from safegym.envs.task import Task
 from safegym.systems import registry
+from safegym.systems.plant import compile_plant
 from safegym.systems.system import System
 
-_ATTEMPTS, _ATTEMPTS_IN_START_RANGES = 20_000, 200
+_ATTEMPTS = 20_000
+_ATTEMPTS_IN_USUAL_RANGES = 200
+"""A built-in task's ranges were not chosen for other parameters or another CBF, so they give way to the domain."""
 
 Admits = Callable[[Floats], Any]
 
@@ -56,16 +59,18 @@ class Simulation:
         self.offset, self.gain = controls.scaling(normalize_actions)
         self._controls = np.array([controls.low, controls.high, self.offset, self.gain])
 
+        self._attempts_in_ranges = 0 if self.task.start is None else _ATTEMPTS if task else _ATTEMPTS_IN_USUAL_RANGES
         self._start_low, self._start_high = region.rest.copy(), region.rest.copy()
         for name, (low, high) in (self.task.start or {}).items():
             self._start_low[region.index(name)], self._start_high[region.index(name)] = low, high
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_hold", "_step_rows")}
+        return {name: value for name, value in vars(self).items() if name != "_tables"}
 
     @functools.cached_property
-    def _hold(self) -> int:
-        return native.address(self.system.equations, self.stepping.method)
+    def _tables(self) -> kernels.Tables:
+        plant = compile_plant(self.system.equations, self.stepping)
+        return kernels.Tables(plant, self._states, self._controls, self.goals, self.steps_per_goal)
 
     def spaces(self) -> tuple[gym.spaces.Box, gym.spaces.Box]:
         """The observation space and the action space."""
@@ -92,20 +97,17 @@ class Simulation:
     def observe(self, states: Floats, elapsed: Rows) -> NDArray[np.float32]:
         """The states, clipped to the domain, which only an episode's last state can leave; then any waypoint."""
         observations = np.empty(states.shape, np.float32)
-        kernels.observe(self._states, states, observations)
+        kernels.observe.unchecked(self._states, np.ascontiguousarray(states, float), observations)
         if len(self.goals) == 1:
             return observations
         return np.hstack([observations, self.goal(elapsed)[:, self.goal_states]], dtype=np.float32)
 
     def _allowed(self, actions: Floats) -> Floats:
-        """Actions moved into a polytope of controls. The kernel clips them to a box."""
+        """A copy of the actions, moved into a polytope of controls. The kernel clips them to a box."""
         controls = self.system.control_set
-        return actions if controls.is_box else self.to_action(controls.nearest(self.to_control(np.nan_to_num(actions))))
-
-    @functools.cached_property
-    def _step_rows(self) -> Callable[..., None]:
-        tables = self._states, self._controls, self.goals, self.steps_per_goal
-        return functools.partial(kernels.step_rows, self._hold, self.stepping.period, self.stepping.substeps, *tables)
+        if controls.is_box:
+            return actions.copy()
+        return self.to_action(controls.nearest(self.to_control(np.nan_to_num(actions))))
 
     def step(self, states: Floats, elapsed: Rows, actions: Floats) -> Floats:
         """Advance in place the rows whose `elapsed` is not negative, and return the outcome, (4, N)."""
@@ -114,7 +116,8 @@ class Simulation:
         applied, outcome = self._allowed(actions), np.zeros((len(states), 4))
 
         def step(rows: slice) -> None:
-            self._step_rows(elapsed[rows], states[rows], applied[rows], outcome[rows], np.empty(self.offset.shape))
+            tables = elapsed[rows], states[rows], applied[rows], outcome[rows]
+            kernels.step_rows(self._tables, *tables, np.empty_like(elapsed[rows]))
 
         over_rows(step, len(states), 1024)
         return outcome.T.copy()
@@ -128,23 +131,23 @@ class Simulation:
             raise ValueError(f"the action is not finite: {values}")
         if elapsed[0] < 0:
             raise gym.error.ResetNeeded("call reset before step")
-        self._step_rows(elapsed, states, self._allowed(values[None]), outcome, np.empty(shape))
+        kernels.step_rows.unchecked(self._tables, elapsed, states, self._allowed(values[None]), outcome, elapsed.copy())
         return values, outcome.tolist()[0]
 
     def plan_rewards(self, start: Floats, elapsed: int, plans: Floats, seconds: float) -> Floats:
         """The reward that each plan (N, knots, nu) collects until it leaves the domain, with no regard for c."""
         repeats = math.ceil(seconds / plans.shape[1] / min(2 * self.stepping.period, self.system.time_scale))
-        period = seconds / plans.shape[1] / repeats
-        starts, totals = np.tile(start, (len(plans), 1)), np.zeros(len(plans))
-        kernels.add_plan_rewards(self._hold, period, repeats, self._states, self.goal(elapsed), starts, plans, totals)
-        return totals
+        plant = compile_plant(self.system.equations, Stepping(seconds / plans.shape[1] / repeats, 1, "rk4"), -math.inf)
+        starts, rows, totals = np.tile(start, (len(plans), 1)), np.arange(len(plans)), np.zeros((2, len(plans)))
+        kernels.add_plan_rewards(plant, repeats, self._states, self.goal(elapsed), starts, plans, rows, totals)
+        return totals[0]
 
     def starts(self, rows: NDArray[np.intp], draw: Callable[[Any], Floats], admits: Admits | None) -> Floats:
         """A safe start for each row, by rejection. ``draw(rows)`` gives each row's next nx uniform numbers."""
         region = self.system.region
         starts, waiting = np.empty((len(rows), len(region.low))), np.arange(len(rows))
         for attempt in range(_ATTEMPTS):
-            if self.task.start is not None and attempt < _ATTEMPTS_IN_START_RANGES:
+            if attempt < self._attempts_in_ranges:
                 x = region.normalised(self._start_low + (self._start_high - self._start_low) * draw(rows[waiting]))
             else:
                 x = region.from_unit_cube(draw(rows[waiting]))
@@ -154,4 +157,9 @@ class Simulation:
             if not len(waiting):
                 return starts
         wanted = "satisfies the constraint" if admits is None else "is admitted by the filter"
+        if self._attempts_in_ranges == _ATTEMPTS:
+            raise ValueError(
+                f"the task's start range, {self.task.start} with the other states at rest, is not safe: none of "
+                f"{_ATTEMPTS} states in it lies in the domain and {wanted}"
+            )
         raise ValueError(f"none of {_ATTEMPTS} random states of {self.system.name} {wanted}; give Task(start=...)")

@@ -6,9 +6,10 @@ import numpy as np
 
 from safegym.agents.hostile import Agent, hostile_agents, random_controls
 from safegym.arrays import Floats
-from safegym.codegen import native
+from safegym.codegen.integrator import Stepping
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterStatus
+from safegym.systems.plant import compile_plant
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ def run_episodes(
     """Which episodes violated, and how many steps had each status. An episode ends where V's domain does."""
     system, x = safety.system, starts.copy()
     region, relevant, center = system.region, system.equations.relevant, system.vertices.mean(0)
-    hold, substeps = native.address(system.equations, "euler"), mismatch.substeps * system.stepping(safety.dt).substeps
+    plant = compile_plant(
+        system.equations, Stepping(safety.dt, mismatch.substeps * system.stepping(safety.dt).substeps)
+    )
     violated, counts, running = np.zeros(len(x), bool), np.zeros(len(FilterStatus), int), np.arange(len(x))
     pending = None
     for _ in range(steps):
@@ -70,7 +73,7 @@ def run_episodes(
             if is_first:
                 # The plant waits for its first control.
                 continue
-        least = native.hold_rows(hold, state, control + mismatch.weakness * (center - control), safety.dt, substeps)
+        least = plant.hold(state, control + mismatch.weakness * (center - control))
         x[running], violated[running] = state, ~(least >= 0)
         inside = ((state >= region.exit_low) & (state <= region.exit_high))[:, relevant].all(1)
         running = running[(least >= 0) & inside]

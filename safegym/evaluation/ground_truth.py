@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safegym.arrays import Floats
-from safegym.cbf import compiled
+from safegym.cbf import barriers
 from safegym.cbf.network import CBF
 from safegym.systems import registry
 from safegym.systems.system import System
@@ -54,5 +54,5 @@ def closed_form(system: System) -> SafeSet | None:
 def iou(cbf: CBF, truth: SafeSet, samples: int = 400_000) -> float:
     """The intersection over union of {V > 0} and the true set."""
     x = cbf.system.region.spread(samples)
-    predicted, true = compiled.value(compiled.compile_cbf(cbf), x) > 0, truth(x)
+    predicted, true = barriers.value(barriers.compile_barrier(cbf), x) > 0, truth(x)
     return float((predicted & true).sum() / max(1, (predicted | true).sum()))

@@ -8,7 +8,8 @@ import numpy as np
 
 from safegym.arrays import Floats
 from safegym.cbf import identity
-from safegym.codegen.native import kernel
+from safegym.codegen.jit import kernel
+from safegym.codegen.structs import Matrix, Vector
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems import registry
@@ -41,7 +42,7 @@ def filter_for(cbf: Any, system: System | None, dt: float | None, **options: Any
 
 
 @kernel
-def _to_controls(table: Floats, actions: Floats, controls: Floats) -> None:
+def _to_controls(table: Matrix, actions: Vector, controls: Vector) -> None:
     """offset + gain·action, without the rounding that would take an action at its bound past the control's limit."""
     for i, action in enumerate(actions):
         offset, gain, lowest, highest, low, high = table[i % len(table)]
@@ -77,7 +78,7 @@ class ActionFilter:
         """The action to apply in place of each one given, its status and V. A passed action keeps its value."""
         wanted = np.ascontiguousarray(action, float)
         control = np.empty(wanted.shape)
-        _to_controls(self._table, wanted.ravel(), control.ravel())
+        _to_controls.unchecked(self._table, wanted.ravel(), control.ravel())
         safe, status, value = self.safety.among(state, control) if several else self.safety(state, control)
         if wanted.ndim == 1 and status == FilterStatus.PASSED:
             return FilterResult(action, status, value)

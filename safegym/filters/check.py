@@ -1,119 +1,133 @@
-"""The filter's check as machine code: does the backup policy keep a state safe?"""
-
-from typing import NamedTuple
+"""The filter's check as machine code: does a plan keep the plant clear until a terminal set takes over?"""
 
 import numpy as np
 
-from safegym.arrays import Flags, Floats, Rows
-from safegym.cbf.compiled import evaluate
-from safegym.cbf.policy import COUNTS, EVERYONE, GOING, Policy, Walkers, advance, hold, new_walkers, place
-from safegym.codegen.native import copy, inlined, inner, kernel
-from safegym.codegen.threads import over_rows
+from safegym.cbf.backups import Backup, Model, Rollouts, advance, update
+from safegym.codegen.jit import copy, inlined, inner
+from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector, Verdicts
+
+_VIOLATION_WEIGHT = 1e3
+"""In a plan's loss, the depth of a violation counts this many times as much as clearance given up."""
+_DISCOUNT = 12.0
+"""A loss at the horizon counts e to minus this as much as one now, since any vertex held for long ends badly."""
 
 
-class Guard(NamedTuple):
-    """One CBF's filter, for the kernels."""
+class Requirement(Struct):
+    """What a rollout must show for one barrier. See `Tuning`; times are in periods."""
 
-    backup: Policy
-    vertices: Floats
-    """The full control set's, in the order of the backup's reduced ones."""
-    escapes: Floats
-    """The vertices that a recovery tries."""
-    limits: Floats
-    """The low and the high limit of each control."""
-    trusted: Floats
-    """The low and the high bound of each state, between which V was trained."""
-    quaternion: Rows
-    alpha: float
-    margin: float
     clearance: float
+    floor: float
     trust: float
     dwell: int
     certain: float
-    floor: float
+    domain: Matrix
+    """The low and the high bound of each state, between which V was trained."""
+
+
+class Plan(Struct):
+    """Hold one control for some periods, then follow a backup."""
+
+    backup: Backup
+    periods: int
+
+
+class Check(Struct):
+    model: Model
+    requirements: tuple[Requirement, ...]
     steps: int
-    verify: bool
+    """The periods for which a backup is followed, at most."""
 
 
-@inner
-def is_trusted(trusted: Floats, x: Floats) -> bool:
+class Trials(Struct):
+    """The memory of some checks, with a row for each rollout."""
+
+    rollouts: Rollouts
+    held: Matrix
+    """The control that the plan starts with."""
+    budget: Vector
+    """A rollout is given up once its loss reaches this."""
+    loss: Vector
+    """The clearance that it gave up."""
+    passes: Verdicts
+    violates: Verdicts
+    streaks: Indices
+    """For each member, the periods for which V has been trusted."""
+    going: Indices
+
+
+@inlined
+def is_inside(domain: Matrix, x: Vector) -> bool:
     inside = True
     for i in range(len(x)):
-        inside &= (trusted[0, i] <= x[i]) & (x[i] <= trusted[1, i])
+        inside &= (domain[0, i] <= x[i]) & (x[i] <= domain[1, i])
     return inside
 
 
 @inner
-def check_backup(guard: Guard, walkers: Walkers) -> None:
-    """For each walker, note whether the backup policy keeps it clear and brings it to where V vouches for it."""
-    rows, going, streaks, holds = walkers.lists[EVERYONE], walkers.lists[GOING], walkers.lists[COUNTS], walkers.holds
-    for row in rows:
-        streaks[row] = 0
-    for step in range(guard.steps + 1):
-        count = 0
-        for row in rows:
-            value, inside = walkers.at.value[row], is_trusted(guard.trusted, walkers.x[row])
-            streaks[row] = streaks[row] + 1 if inside and value >= guard.trust else 0
-            holds[row] = walkers.least[row] >= guard.clearance
-            if step == guard.steps:
-                holds[row] &= value > 0 or not inside
-            elif holds[row] and streaks[row] <= (guard.dwell if value < guard.certain else 0):
-                going[count], count = row, count + 1
+def place(check: Check, work: Rollouts, states: Cube, chosen: Indices, evaluates: bool) -> int:
+    """Start the chosen rollouts at their states (rollouts, obstacles, nx), and return the members of each."""
+    barriers = len(check.model.barriers)
+    members = states.shape[1] * barriers
+    for rollout in chosen:
+        for obstacle in range(states.shape[1]):
+            for index in range(barriers):
+                copy(states[rollout, obstacle], work.x[rollout * members + obstacle * barriers + index])
+    if evaluates:
+        update(check.model, work, chosen, members, False, True)
+    return members
+
+
+@inlined
+def _goes_on(check: Check, trials: Trials, rollout: int, members: int, least: Vector, step: int, periods: int) -> bool:
+    """Judge a rollout after `step` periods of its backup. `step` is negative during the `periods` before that."""
+    work, shortfall, has_ended, ends_well, index = trials.rollouts, 0.0, step >= 0, True, 0
+    for row in range(rollout * members, (rollout + 1) * members):
+        wanted, index = check.requirements[index], index + 1 if index + 1 < len(check.requirements) else 0
+        if not least[row] >= wanted.clearance:
+            shortfall += wanted.clearance - least[row] - _VIOLATION_WEIGHT * min(least[row], 0.0)
+            trials.violates[rollout] |= not least[row] >= 0
+        if step >= 0:
+            value, inside = work.at.value[row], is_inside(wanted.domain, work.x[row])
+            trials.passes[rollout] &= value >= wanted.floor
+            # Dwelling shows something only of a barrier that the backup is working for.
+            is_led = step == 0 or value == work.at.value[work.leaders[rollout]]
+            is_trusted = inside and value >= wanted.trust and (is_led or value >= wanted.certain)
+            trials.streaks[row] = trials.streaks[row] + 1 if is_trusted else 0
+            has_ended &= trials.streaks[row] > (wanted.dwell if value < wanted.certain else 0)
+            ends_well &= value > 0 or not inside
+    if shortfall != 0:
+        trials.passes[rollout] = False
+        # The start is the same for every plan, so it is no plan's loss.
+        if step + periods:
+            trials.loss[rollout] += shortfall * np.exp(-_DISCOUNT * (step + periods) / check.steps)
+    elif has_ended:
+        return False
+    if step + max(periods - 1, 0) == check.steps:
+        trials.passes[rollout] &= ends_well
+        return False
+    return trials.passes[rollout] or trials.loss[rollout] < trials.budget[rollout]
+
+
+@inner
+def follow(check: Check, plan: Plan, trials: Trials, states: Cube, chosen: Indices) -> None:
+    """Follow the plan from the chosen states, and note for each whether it passes, and what it loses."""
+    model, work, going = check.model, trials.rollouts, trials.going[: len(chosen)]
+    members = place(check, work, states, chosen, plan.periods == 0)
+    copy(chosen, going)
+    for rollout in chosen:
+        trials.passes[rollout], trials.violates[rollout], trials.loss[rollout] = True, False, 0.0
+        for row in range(rollout * members, (rollout + 1) * members):
+            trials.streaks[row] = 0
+            copy(trials.held[rollout], work.control[row])
+    for step in range(min(1 - plan.periods, 0), check.steps + 1):
+        if step > 0:
+            advance(model, plan.backup, work, going, members)
+        elif plan.periods:
+            update(model, work, going, members, True, step == 0)
+        count, least = 0, work.least if step or plan.periods else work.at.c
+        for rollout in going:
+            if _goes_on(check, trials, rollout, members, least, step, plan.periods):
+                going[count], count = rollout, count + 1
         if not count:
             return
-        rows = going[:count]
-        advance(guard.backup, guard.backup.vertices, walkers, rows)
-
-
-@inlined
-def try_controls(guard: Guard, walkers: Walkers, rows: Rows, states: Floats, values: Floats, controls: Floats) -> None:
-    """Put the walkers in `rows` where one period of each control leads from its state, at which V has `values`."""
-    for i in range(len(rows)):
-        copy(states[i], walkers.x[rows[i]])
-        walkers.least[rows[i]] = hold(guard.backup, walkers.x[rows[i]], controls[i])
-    evaluate(guard.backup.barrier, walkers.x, rows, walkers.at)
-    for i in range(len(rows)):
-        if not walkers.at.value[rows[i]] >= min(values[i], guard.floor):
-            walkers.least[rows[i]] = -np.inf
-
-
-@inlined
-def is_in_set(guard: Guard, walkers: Walkers, row: int) -> bool:
-    """What the plain QP admits."""
-    return walkers.at.value[row] > 0 and is_trusted(guard.trusted, walkers.x[row])
-
-
-@kernel
-def _admit_rows(guard: Guard, walkers: Walkers, states: Floats) -> None:
-    place(guard.backup, walkers, states)
-    for row in range(len(states)):
-        walkers.holds[row] = is_in_set(guard, walkers, row)
-        if not walkers.at.value[row] >= guard.floor:
-            walkers.least[row] = -np.inf
-    if guard.verify:
-        check_backup(guard, walkers)
-
-
-def admitted(guard: Guard, states: Floats) -> Flags:
-    answers = np.empty(len(states), bool)
-
-    def admit(rows: slice) -> None:
-        walkers = new_walkers(guard.backup, *states[rows].shape)
-        _admit_rows(guard, walkers, states[rows])
-        answers[rows] = walkers.holds
-
-    over_rows(admit, len(states), 32)
-    return answers
-
-
-@kernel
-def _accept_rows(guard: Guard, walkers: Walkers, states: Floats, values: Floats, controls: Floats) -> None:
-    try_controls(guard, walkers, walkers.lists[EVERYONE], states, values, controls)
-    check_backup(guard, walkers)
-
-
-def accepts(guard: Guard, states: Floats, values: Floats, controls: Floats) -> Flags:
-    """Whether one period of each control stays clear and ends in an admitted state. V has `values` at the states."""
-    walkers = new_walkers(guard.backup, *states.shape)
-    _accept_rows(guard, walkers, states, values, controls)
-    return walkers.holds
+        going = going[:count]

@@ -7,7 +7,7 @@ import numpy as np
 from safegym.cbf.frozen import FrozenCBF
 from safegym.codegen.integrator import Stepping
 from safegym.filters.safety import SafetyFilter
-from safegym.systems.plant import Plant
+from safegym.systems.plant import compile_plant
 
 _PROBES = 4000
 _CLEARANCE_STEPS, _MARGIN_STEPS = 2, 5
@@ -23,7 +23,7 @@ def with_integration_margins(safety: SafetyFilter) -> list[FrozenCBF]:
         return list(safety.cbfs)
     controls = system.vertices[np.arange(len(x)) % len(system.vertices)]
     exact = safety.predict(x, controls)
-    Plant(system, Stepping(safety.dt)).hold(x, controls)
+    compile_plant(system.equations, Stepping(safety.dt)).hold(x, controls)
 
     def widened(cbf: FrozenCBF) -> FrozenCBF:
         error, own = float(np.quantile(abs(cbf.system.c(x) - cbf.system.c(exact)), 0.75)), cbf.tuning

@@ -1,36 +1,47 @@
 """`SafetyFilter`: the control nearest to the one asked for that keeps the plant safe."""
 
-import functools
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import ArrayLike
 
 from safegym.arrays import Floats
-from safegym.cbf import compiled
-from safegym.cbf.policy import Walkers, new_walkers
+from safegym.cbf import barriers
+from safegym.cbf.frozen import FrozenCBF
 from safegym.cbf.storage import CBFSource, load_all
-from safegym.codegen import native
+from safegym.cbf.tuning import Tuning
 from safegym.codegen.threads import over_rows
-from safegym.filters import general
-from safegym.filters.check import Guard, admitted
-from safegym.filters.decision import decide_rows
-from safegym.filters.guard import build_guard
+from safegym.filters.assembly import assemble, is_longer
+from safegym.filters.decision import Filter, Workspace, admitted, decide, new_workspace
 from safegym.filters.status import FilterResult, FilterStatus
+from safegym.systems import plant, projection
+from safegym.systems.equations import PROBES
 from safegym.systems.system import System, check_period
 
 _STATUSES = {float(status): status for status in FilterStatus}
 _TRACKING_GAIN = 5.0
 """In `among`, alpha is at most this over the horizon."""
+_ROWS = 256
+"""The states that a workspace follows in step."""
+_LEAST_SHARE_KEPT = 1 / 3
+"""At a longer period, the filter must still admit this share of what it admits at the one it was fitted for."""
+
+
+def _tuning(cbf: FrozenCBF, **given: float | None) -> Tuning:
+    tuning = cbf.tuning.but(**given)
+    for name in ("margin", "clearance"):
+        if given[name] and getattr(tuning, name) >= (top := cbf.system.c(cbf.system.region.spread(PROBES)).max()):
+            raise ValueError(f"{name}={given[name]:g} leaves no state: {cbf.system.name}'s c is at most {top:.3g}")
+    return tuning
 
 
 class SafetyFilter:
     """Filters controls for a plant that is driven every `dt` seconds. It needs no env and keeps no state.
 
-    The QP proposes a control. It is applied only if, from the state that it leads to, a rollout shows that the backup
-    policy stays clear of the constraint; otherwise the backup policy acts. The filter copies the CBF's weights.
+    The QP proposes a control. It is applied only if, from the state that it leads to, a rollout shows that a backup
+    policy stays clear of the constraint; otherwise a backup policy acts. The filter copies the CBF's weights.
 
     Args:
         cbf: A CBF, a built-in system's name or a file; or a list of them for one plant.
@@ -62,37 +73,45 @@ class SafetyFilter:
                 "more rounds or a larger reserve, or pass force=True to use it all the same."
             )
         self.dt = check_period(self.cbf.tuning.dt if dt is None else dt)
-        self.tunings = [member.tuning.but(alpha=alpha, margin=margin, clearance=clearance) for member in self.cbfs]
+        self.tunings = [_tuning(member, alpha=alpha, margin=margin, clearance=clearance) for member in self.cbfs]
         self._tracking_gain = _TRACKING_GAIN if verify and alpha is None else np.inf
         self._shapes = (len(self.system.states),), (len(self.system.controls),)
-        self._in_one_kernel = len(self.cbfs) == 1 and self.system.control_set.is_box
         self._build()
+        if verify:
+            self._check_longer_period()
 
-    @native.compiling()
     def _build(self) -> None:
-        self._guards: list[Guard] = [
-            build_guard(member, tuning, self.dt, self.verify)
-            for member, tuning in zip(self.cbfs, self.tunings, strict=True)
-        ]
-        self._tracking_guards = [
-            guard._replace(alpha=min(guard.alpha, self._tracking_gain / tuning.horizon))
-            for guard, tuning in zip(self._guards, self.tunings, strict=True)
-        ]
-        # Memory for single calls is kept, and lent to one thread at a time.
-        self._spare = [self._new_memory()]
-        # Called directly, the compiled function skips numba's type dispatch, which takes longer than the filter.
-        kinds = numba.typeof(self._guards[0]), numba.typeof(self._spare[0][0]), *[numba.float64[:, ::1]] * 4
-        self._decide_rows = decide_rows.compile(kinds)
+        self._core = assemble(self.cbfs, self.tunings, self.dt, self.verify)
+        horizons = np.array([tuning.horizon for tuning in self.tunings])
+        self._tracking = dataclasses.replace(
+            self._core, alphas=self._core.alphas.clip(max=self._tracking_gain / horizons)
+        )
+        # Memory is kept, and lent to one thread at a time.
+        self._spare = [self._new_memory(len(self.cbfs))]
+        # Whatever a call may need is compiled now, and not inside a control loop.
+        self._decide, *_ = (
+            kernel.unchecked for kernel in (decide, plant.hold_rows, barriers.evaluate_rows, projection.project_rows)
+        )
 
-    def _new_walkers(self, rows: int) -> Walkers:
-        return new_walkers(self._guards[0].backup, 2 * rows, len(self.system.states))
+    def _check_longer_period(self) -> None:
+        for cbf, tuning in zip(self.cbfs, self.tunings, strict=True):
+            if not is_longer(self.dt, tuning):
+                continue
+            probes = cbf.system.region.spread(2000)
+            for period in (tuning.dt, self.dt):
+                before, probes = len(probes), probes[admitted(assemble([cbf], [tuning], period, True), probes)]
+            if (kept := len(probes) / max(1, before)) < _LEAST_SHARE_KEPT:
+                raise ValueError(
+                    f"dt={self.dt:g} s is too long for this CBF, which was fitted for {tuning.dt:g} s: its backup "
+                    f"keeps only {kept:.0%} of its set safe then. Use a shorter period, or fit with dt={self.dt:g}."
+                )
 
-    def _new_memory(self) -> tuple[Walkers, Floats]:
-        """For a single call: its walkers and its outcome."""
-        return self._new_walkers(1), np.empty((1, 2))
+    def _new_memory(self, members: int) -> tuple[Workspace, Floats]:
+        """A workspace, and a single call's outcome."""
+        return new_workspace(self._core, max(_ROWS, 2 * members)), np.empty((1, 2))
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = "_guards", "_tracking_guards", "_spare", "_decide_rows"
+        rebuilt = "_core", "_tracking", "_spare", "_decide"
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -102,49 +121,40 @@ class SafetyFilter:
     def __call__(self, x: ArrayLike, u: ArrayLike) -> FilterResult:
         """Filter one control (nu,) at one state (nx,), or a batch of each, in physical units."""
         state, wanted = np.ascontiguousarray(x, float), np.ascontiguousarray(u, float)
-        if self._in_one_kernel and (state.shape, wanted.shape) == self._shapes:
-            try:
-                walkers, outcome = memory = self._spare.pop()
-            except IndexError:
-                walkers, outcome = memory = self._new_memory()
-            control = wanted.copy()
-            if not self._decide_rows(self._guards[0], walkers, state[None], wanted[None], control[None], outcome):
-                self._check_values(state, wanted)
-            ((status, value),) = outcome.tolist()
-            self._spare.append(memory)
-            return FilterResult(control, _STATUSES[status], value)
-
-        return self._filter(self._guards, state, wanted)
-
-    def _filter(self, guards: list[Guard], state: Floats, wanted: Floats) -> FilterResult:
+        if (state.shape, wanted.shape) == self._shapes:
+            return self._filter_one(self._core, state[None, None], wanted, len(self.cbfs))
         expected = self._check_shapes(state, wanted)
-        controls, outcomes = self._filter_rows(
-            guards, state.reshape(-1, state.shape[-1]), wanted.reshape(-1, expected[-1])
-        )
-        if state.ndim == 1:
-            return FilterResult(controls[0], _STATUSES[outcomes.item(0)], outcomes.item(1))
+        controls, outcomes = self._filter_rows(state.reshape(-1, 1, state.shape[-1]), wanted.reshape(-1, expected[-1]))
         statuses, values = outcomes.T.reshape(2, *expected[:-1])
         return FilterResult(controls.reshape(expected), statuses.astype(np.int64), values.copy())
 
-    def _filter_rows(self, guards: list[Guard], states: Floats, wanted: Floats) -> tuple[Floats, Floats]:
-        """The controls, and each row's status and V side by side."""
-        limits = self.system.control_set
-        controls, outcomes = np.empty_like(wanted), np.empty((len(states), 2))
-        if not self._in_one_kernel:
+    def _borrow(self, members: int) -> tuple[Workspace, Floats]:
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            return self._new_memory(members)
+        return memory if members <= _ROWS or members <= len(memory[0].every) else self._new_memory(members)
+
+    def _filter_one(self, core: Filter, states: Floats, wanted: Floats, members: int) -> FilterResult:
+        work, outcome = memory = self._borrow(members)
+        control = wanted.copy()
+        if not self._decide(core, work, states, wanted[None], control[None], outcome):
             self._check_values(states, wanted)
-        if len(guards) > 1:
-            for row, (x, u) in enumerate(zip(states, wanted, strict=True)):
-                controls[row], *outcomes[row] = general.decide(limits, guards, [x] * len(guards), u)
-            return controls, outcomes
-        if not limits.is_box:
-            controls = general.propose(limits, guards[0], states, wanted)
+        ((status, value),) = outcome.tolist()
+        self._spare.append(memory)
+        return FilterResult(control, _STATUSES[status], value)
 
-        def decide(rows: slice) -> None:
-            walkers = self._new_walkers(len(states[rows]))
-            if not self._decide_rows(guards[0], walkers, states[rows], wanted[rows], controls[rows], outcomes[rows]):
+    def _filter_rows(self, states: Floats, wanted: Floats) -> tuple[Floats, Floats]:
+        """The controls, and each row's status and V side by side."""
+        controls, outcomes = np.empty_like(wanted), np.empty((len(states), 2))
+
+        def decide_some(rows: slice) -> None:
+            memory = self._borrow(len(self.cbfs))
+            if not self._decide(self._core, memory[0], states[rows], wanted[rows], controls[rows], outcomes[rows]):
                 self._check_values(states[rows], wanted[rows])
+            self._spare.append(memory)
 
-        over_rows(decide, len(states), 32 if self.verify else 512)
+        over_rows(decide_some, len(states), 64 if self.verify else 512)
         return controls, outcomes
 
     def _check_shapes(self, state: Floats, wanted: Floats) -> tuple[int, ...]:
@@ -157,6 +167,9 @@ class SafetyFilter:
 
     def _check_values(self, states: Floats, wanted: Floats) -> None:
         self.system.region.checked(states)
+        self._check_controls(wanted)
+
+    def _check_controls(self, wanted: Floats) -> None:
         if not np.isfinite(wanted).all():
             rows = np.atleast_2d(wanted)
             raise ValueError(f"the control is not finite: {rows[~np.isfinite(rows).all(1)][0]}")
@@ -167,35 +180,37 @@ class SafetyFilter:
         Tracks are noisy and their backups can conflict, so the rows act earlier than usual, unless `alpha` was given.
         """
         rows, wanted = np.ascontiguousarray(states, float), np.ascontiguousarray(u, float)
+        rows = rows.reshape(0, *self._shapes[0]) if rows.shape == (0,) else rows
         if rows.ndim != 2 or wanted.shape != self._shapes[1]:
             raise ValueError(
                 f"among takes states (K, nx) and one control {self._shapes[1]}, got {rows.shape}, {wanted.shape}"
             )
-        self._check_values(rows, wanted)
-        if len(rows) == 1:
-            return self._filter(self._tracking_guards, rows[0], wanted)
-        guards = [guard for guard in self._tracking_guards for _ in rows]
-        return general.decide(self.system.control_set, guards, list(rows) * len(self._guards), wanted)
+        self.system.region.check_shape(rows)
+        return self._filter_one(self._tracking, rows[None], wanted, len(rows) * len(self.cbfs))
 
     def predict(self, x: ArrayLike, u: ArrayLike) -> Floats:
-        """The state one period on. If controls arrive a period late, filter at ``predict(x, control under way)``."""
-        states, controls = np.array(x, float, order="C"), np.ascontiguousarray(u, float)
-        self._check_shapes(states, controls)
-        self._check_values(states, controls)
-        rows, backup = states.reshape(-1, states.shape[-1]), self._guards[0].backup
-        native.hold_rows(backup.hold, rows, controls.reshape(len(rows), -1), backup.period, backup.substeps)
+        """The state one period on. If controls arrive a period late, filter at ``predict(x, control under way)``.
+
+        As in the env, a control beyond the limits is moved to the nearest allowed one.
+        """
+        states, controls = self.system.region.checked(x), np.ascontiguousarray(u, float)
+        expected = self._check_shapes(states, controls)
+        self._check_controls(controls)
+        allowed = self.system.control_set.nearest(controls.reshape(-1, expected[-1]))
+        self._core.check.model.plants[0].hold(states.reshape(-1, states.shape[-1]), allowed)
         return states
 
     def values(self, x: ArrayLike) -> Any:
         """V at one state or a batch; with several CBFs, the least."""
         states = self.system.region.checked(x)
         rows = states.reshape(-1, states.shape[-1])
-        least = np.min([compiled.value(guard.backup.barrier, rows) for guard in self._guards], 0)
+        least = np.min([barriers.value(barrier, rows) for barrier in self._core.check.model.barriers], 0)
         return least.reshape(states.shape[:-1])[()]
 
     def admits(self, x: ArrayLike) -> Any:
         """Whether the filter can keep x safe: a bool for one state, an array for a batch."""
-        states = self.system.region.checked(x)
-        rows = states.reshape(-1, states.shape[-1])
-        answers = functools.reduce(np.logical_and, (admitted(guard, rows) for guard in self._guards))
+        states = np.ascontiguousarray(x, float)
+        self.system.region.check_shape(states)
+        rows = states.reshape(-1, 1, states.shape[-1])
+        answers = self._filter_rows(rows, np.empty((len(rows), 0)))[1][:, 0] != FilterStatus.UNSAFE
         return bool(answers[0]) if states.ndim == 1 else answers.reshape(states.shape[:-1])

@@ -10,9 +10,9 @@ class FilterStatus(enum.IntEnum):
     CORRECTED = 1
     """The QP changed it, or it was clipped to the limits."""
     BACKUP = 2
-    """The check refused the QP's control, so the backup policy acts."""
+    """The check refused the QP's control, so a backup policy acts."""
     UNSAFE = 3
-    """The state is not admitted: the control is a best effort, and nothing is promised."""
+    """No control passed the check, so this one is only a best effort. An admitted state never gets it."""
 
 
 class FilterResult(NamedTuple):

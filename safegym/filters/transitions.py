@@ -7,7 +7,7 @@ import numpy as np
 
 from safegym.arrays import Flags, Floats
 from safegym.codegen.integrator import Stepping
-from safegym.systems.plant import Plant
+from safegym.systems.plant import compile_plant
 from safegym.systems.system import System
 
 
@@ -40,5 +40,5 @@ def predicted_change(system: System, stepping: Stepping, before: Floats, control
     """The model's change over one period, for controls (..., N, nu) at the states (N, nx)."""
     after = np.array(np.broadcast_to(before, controls.shape[:-1] + before.shape[-1:]), order="C")
     rows = np.ascontiguousarray(controls).reshape(-1, controls.shape[-1])
-    Plant(system, stepping).hold(after.reshape(len(rows), -1), rows)
+    compile_plant(system.equations, stepping).hold(after.reshape(len(rows), -1), rows)
     return change(system, before, after)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, dataclass_transform
 
 import pydantic
 
+from safegym.codegen import executors
+from safegym.codegen.programs import Program
 from safegym.math import Scalar, clip, maximum, minimum, norm, softmin, sqrt
 from safegym.systems.quantities import STRICT, NonNegative, Number, Point2, Point3, Positive, Range, increasing
 from safegym.systems.variables import Named
@@ -198,6 +200,17 @@ class Intersection:
         return _least([part(x, system) for part in self.parts], self.sharpness)
 
 
+@_constraint
+class Stored:
+    """The constraint that a CBF's file holds, over all the states in their order."""
+
+    program: Program
+    kind: Literal["stored"] = "stored"
+
+    def __call__(self, x: Named, system: Any = None) -> Scalar:
+        return executors.load(self.program.source("constraint"), "sympy").constraint(tuple(x))[0]
+
+
 Constraint = Annotated[
     Interval
     | StateLimits
@@ -209,6 +222,7 @@ Constraint = Annotated[
     | LandingFunnel
     | EndEffectorSphere
     | ArmSphere
-    | Intersection,
+    | Intersection
+    | Stored,
     pydantic.Field(discriminator="kind"),
 ]

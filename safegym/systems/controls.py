@@ -1,12 +1,15 @@
-"""The set of controls that a plant accepts: a box, or a convex polytope within one."""
+"""The set of controls that a plant accepts: a box, a convex polytope within one, or a few choices."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from safegym.systems import projection
 from safegym.systems.variables import Control
 
 MAX_VERTICES = 1024
@@ -62,16 +65,21 @@ def _distinct(rows: NDArray[np.float64]) -> NDArray[np.float64]:
 class ControlSet:
     """A system's controls. Normalised controls, or actions, map the box of limits to [−1, 1]."""
 
-    def __init__(self, controls: Sequence[Control], polytope: Polytope | None) -> None:
+    def __init__(
+        self, controls: Sequence[Control], polytope: Polytope | None, choices: ArrayLike | None = None
+    ) -> None:
         if len(controls) > MAX_CONTROLS:
             raise ValueError(f"{len(controls)} controls pass the limit of {MAX_CONTROLS} ({MAX_VERTICES} vertices)")
         self.low = np.array([control.low for control in controls])
         self.high = np.array([control.high for control in controls])
         self.middle, self.half_range = (self.high + self.low) / 2, (self.high - self.low) / 2
-        self.is_box = polytope is None
+        self.kind = projection.FINITE if choices is not None else projection.POLYTOPE if polytope else projection.BOX
+        self.is_box = self.kind == projection.BOX
         self.faces, self.offsets = np.empty((0, len(controls))), np.empty(0)
         """``faces @ action <= offsets``: what the polytope adds to the box."""
-        if polytope is None:
+        if choices is not None:
+            self.vertices = _table(choices, "choices").copy()
+        elif polytope is None:
             self.vertices = np.array(list(itertools.product(*zip(self.low, self.high, strict=True))))
         else:
             self._cut(polytope)
@@ -118,34 +126,22 @@ class ControlSet:
         """The nearest allowed control to each row, by distance between actions. An allowed row is unchanged."""
         nearest = controls.clip(self.low, self.high)
         if not self.is_box:
-            actions = self.to_action(nearest)
-            outside = (actions @ self.faces.T > self.offsets + TOLERANCE).any(1)
-            count = outside.sum()
-            if count:
-                nearest[outside] = self.project(
-                    actions[outside], np.empty((count, 0, len(self.low))), np.empty((count, 0))
-                )
+            projection.project_rows(self.compiled, projection.new_problem(self.compiled, 0), nearest)
         return nearest
 
-    def project(
-        self, actions: NDArray[np.float64], a: NDArray[np.float64], b: NDArray[np.float64], slack_weight: float = 0.0
-    ) -> NDArray[np.float64]:
-        """For each of N actions, the nearest allowed control whose action v has a·v + b ≥ 0; NaN where none has.
+    def spread_vertices(self, count: int) -> NDArray[np.float64]:
+        """About `count` vertices that lie far apart, and between them reach both limits of every control."""
+        actions, chosen = self.to_action(self.vertices), [0]
+        at_limit = np.c_[actions <= actions.min(0) + TOLERANCE, actions >= actions.max(0) - TOLERANCE]
+        while (missing := ~at_limit[chosen].any(0)).any() or len(chosen) < min(count, len(actions)):
+            distances = np.linalg.norm(actions[:, None] - actions[chosen], axis=2).min(1)
+            chosen.append(int(np.lexsort((distances, at_limit[:, missing].sum(1)))[-1]))
+        return self.vertices[sorted(chosen)]
 
-        a is (N, rows, nu) and b is (N, rows). With a `slack_weight` the rows are soft, at that quadratic cost.
-        """
-        import daqp
+    @functools.cached_property
+    def compiled(self) -> projection.Controls:
+        limits, vertices = np.array([self.low, self.high]), np.array(self.vertices)
+        return projection.Controls(self.kind, limits, vertices, vertices.mean(0), np.c_[-self.faces, self.offsets])
 
-        (count, rows, size), faces = a.shape, len(self.faces)
-        slacks = rows if slack_weight else 0
-        matrices, costs = np.zeros((count, faces + rows, size + slacks)), np.zeros((count, size + slacks))
-        matrices[:, :faces, :size], matrices[:, faces:, :size], costs[:, :size] = self.faces, -a, -actions
-        matrices[:, faces:, size:] = -np.eye(rows, slacks)
-        upper, lower = np.ones((count, size + faces + rows)), np.full(size + faces + rows, -np.inf)
-        upper[:, size : size + faces], upper[:, size + faces :], lower[:size] = self.offsets, b, -1.0
-        hessian, solutions = np.diag([1.0] * size + [slack_weight] * slacks), np.full((count, size), np.nan)
-        for row in range(count):
-            solution, _, flag, _ = daqp.solve(hessian, costs[row], matrices[row], upper[row], lower, primal_tol=1e-11)
-            if flag > 0:
-                solutions[row] = solution[:size]
-        return self.to_control(solutions).clip(self.low, self.high)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "compiled"}

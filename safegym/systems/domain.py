@@ -1,5 +1,6 @@
 """The box of states that is sampled, and that volumes are fractions of."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ class Domain:
         self.quaternion = [self.index(name) for name in quaternion]
         self.low = np.array([state.low for state in states])
         self.high = np.array([state.high for state in states])
+        self.angles = [index for index, state in enumerate(states) if state.periodic]
         self.can_leave = np.array([not (s.periodic or s.saturated or s.name in quaternion) for s in states])
         self.exit_low = np.where(self.can_leave, self.low, -np.inf)
         self.exit_high = np.where(self.can_leave, self.high, np.inf)
@@ -70,7 +72,7 @@ class Domain:
             )
 
     def checked(self, state: ArrayLike) -> NDArray[np.float64]:
-        """A fresh float64 copy of one state or a batch, refused unless it has the right shape and is finite."""
+        """A fresh float64 copy of one state or a batch, with its angles in ±π. A bad shape or value is refused."""
         x = np.array(state, dtype=float, order="C")
         self.check_shape(x)
         if not np.isfinite(x).all():
@@ -80,4 +82,6 @@ class Domain:
             raise ValueError(
                 f"the state's quaternion ({', '.join(self.names[i] for i in self.quaternion)}) needs length 1"
             )
+        for index in self.angles:
+            x[..., index] -= math.tau * np.rint(x[..., index] / math.tau)
         return x

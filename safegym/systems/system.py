@@ -191,7 +191,7 @@ class System(_Parameterised):
         return Equations(self)
 
     def functions(self, library: str) -> SimpleNamespace:
-        """The generated plant functions and integrators for "numpy" or "torch", over components."""
+        """The generated plant functions for "numpy" or "torch", over components."""
         return executors.load(self.equations.plant_source, library)
 
     def _evaluate(self, name: str, x: Any) -> Any:

@@ -6,14 +6,14 @@ import torch
 from safegym.agents.hostile import random_controls
 from safegym.cbf.network import CBF
 from safegym.cbf.rollouts import stays_safe
-from safegym.cbf.tuning import Tuning
+from safegym.cbf.tuning import NEVER, Tuning
 from safegym.codegen.integrator import Stepping
 from safegym.evaluation.closed_loop import ClosedLoop, Mismatch, stress
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterStatus
 from safegym.systems.equations import significant
 from safegym.training.sampler import Sampler
-from safegym.training.trust import NEVER, trusted_levels
+from safegym.training.trust import trusted_levels
 
 FILTER_RESERVE = 0.05
 _CANDIDATES, _NEAREST = 400_000, 2500

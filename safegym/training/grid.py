@@ -1,16 +1,17 @@
 """V by dynamic programming on a grid, for any small system."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from safegym.arrays import Floats
-from safegym.codegen import native
-from safegym.codegen.native import call, copy, inner, kernel
+from safegym.codegen.integrator import Stepping
+from safegym.codegen.jit import copy, inner, kernel
+from safegym.codegen.structs import Indices, Matrix, Struct, Vector
 from safegym.codegen.threads import over_rows
 from safegym.evaluation.ground_truth import SafeSet, closed_form
+from safegym.systems.plant import Plant, compile_plant, hold
 from safegym.systems.system import System
 
 MAX_STATES = 4
@@ -19,11 +20,11 @@ _PADDING = 0.15
 """The grid reaches beyond the domain by this share of its width, since safe paths may leave the domain."""
 
 
-class _Grid(NamedTuple):
-    low: Floats
-    spacing: Floats
+class _Grid(Struct):
+    low: Vector
+    spacing: Vector
     side: int
-    values: Floats
+    values: Vector
 
 
 @inner
@@ -44,28 +45,29 @@ def _interpolate(grid: _Grid, x: Floats) -> float:
 @kernel
 def _back_up(
     grid: _Grid,
-    hold: int,
-    controls: Floats,
-    period: float,
+    plant: Plant,
+    controls: Matrix,
     first: int,
     last: int,
-    states: Floats,
-    out: Floats,
-    x: Floats,
+    states: Matrix,
+    out: Vector,
+    x: Matrix,
+    c: Vector,
+    only_row: Indices,
 ) -> None:
     """Bellman's equation: the best over controls, each held for `first` to `last` periods, of the least value met."""
     for row in range(len(states)):
         best = -np.inf
-        for control in controls:
-            copy(states[row], x)
+        for index in range(len(controls)):
+            copy(states[row], x[0])
             least = out[row]
             for step in range(1, last + 1):
-                c = call(hold, (x, control, period, 1))
-                least = min(least, c) if np.isfinite(c) else -np.inf
+                hold(plant, x, controls[index : index + 1], plant.nominal, c, only_row)
+                least = min(least, c[0]) if np.isfinite(c[0]) else -np.inf
                 if least <= best:
                     break
                 if step >= first:
-                    best = max(best, min(least, _interpolate(grid, x)))
+                    best = max(best, min(least, _interpolate(grid, x[0])))
         out[row] = best
 
 
@@ -95,17 +97,21 @@ class GridSolution:
         padding = _PADDING * (region.high - region.low) * region.can_leave
         axes = np.linspace(region.low - padding, region.high + padding, self.side)
         nodes = np.stack(np.meshgrid(*axes.T, indexing="ij"), -1).reshape(-1, len(region.low))
+        self._low, self._spacing = axes[0], axes[1] - axes[0]
         with np.errstate(all="ignore"):
-            self._grid = _Grid(axes[0], axes[1] - axes[0], self.side, np.nan_to_num(system.c(nodes), nan=-1e30))
+            self._values = np.nan_to_num(system.c(nodes), nan=-1e30)
             for _ in range(self._sweeps):
-                values = self._backed_up(nodes, self._grid.values, self._PARTS, self._PARTS)
-                self._grid = self._grid._replace(values=values.clip(min=-1e30))
+                self._values = self._backed_up(nodes, self._values, self._PARTS, self._PARTS).clip(min=-1e30)
 
     def _backed_up(self, states: Floats, bound: Floats, first: int, last: int) -> Floats:
-        out, hold = bound.copy(), native.address(self.system.equations, "rk4")
-        arguments = self._grid, hold, self._controls, self._period, first, last
-        count, width = states.shape
-        over_rows(lambda rows: _back_up(*arguments, states[rows], out[rows], np.empty(width)), count, 1024)
+        out, plant = bound.copy(), compile_plant(self.system.equations, Stepping(self._period, 1, "rk4"))
+        grid = _Grid(self._low, self._spacing, self.side, self._values)
+
+        def back_up(rows: slice) -> None:
+            memory = np.empty_like(states[:1]), np.empty(1), np.zeros(1, np.int64)
+            _back_up(grid, plant, self._controls, first, last, states[rows], out[rows], *memory)
+
+        over_rows(back_up, len(states), 1024)
         return out
 
     def value(self, states: Floats) -> Floats:

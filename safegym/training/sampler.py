@@ -6,8 +6,9 @@ from torch import Tensor
 
 from safegym.cbf.network import CBF
 from safegym.cbf.rollouts import values
-from safegym.codegen import executors, native
+from safegym.codegen import executors
 from safegym.codegen.integrator import Stepping
+from safegym.systems.plant import compile_plant
 from safegym.systems.system import System
 
 _CANDIDATES = 12
@@ -55,13 +56,13 @@ class Sampler:
 
     def pushed(self, states: Tensor, stepping: Stepping, horizon: float) -> Tensor:
         """Where one vertex, held for a while, takes each state. Such states pile up on saturation bounds."""
-        x, hold = states.double().cpu().numpy().copy(), native.address(self.system.equations, "euler")
+        x = states.cpu().double().numpy().copy()
         controls = self.system.vertices[self.rng.integers(len(self.system.vertices), size=len(x))]
         for rows, seconds in zip(
             np.array_split(np.arange(len(x)), 4), np.geomspace(stepping.period, horizon / 4, 5)[1:], strict=True
         ):
             part = x[rows]
-            native.hold_rows(hold, part, controls[rows], seconds, 8)
+            compile_plant(self.system.equations, Stepping(seconds, 8), -np.inf).hold(part, controls[rows])
             x[rows] = part
         return self._tensor(x[np.isfinite(x).all(1) & self.system.region.contains(x)])
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from safegym.agents.sampling import SamplingOptimiser
-from safegym.codegen import executors
+from safegym.codegen import executors, integrator
 from safegym.codegen.integrator import Stepping
 from safegym.systems.system import System
 from safegym.training.recipe import TREE_METHODS, Search
@@ -52,9 +52,9 @@ def search(
 
 def replay(system: System, starts: Tensor, controls: Tensor, stepping: Stepping) -> Tensor:
     """The states that controls (N, K, nu) lead through, (N, K + 1, nx)."""
-    hold, states = getattr(system.functions("torch"), f"hold_{stepping.method}"), [starts]
+    states = [starts]
     for control in controls.unbind(1):
-        end, least = hold(states[-1].unbind(1), control.unbind(1), stepping.period, stepping.substeps)
+        end, least = integrator.hold(system.functions("torch"), stepping, states[-1].unbind(1), control.unbind(1))
         states.append(executors.stack(end, least))
     return torch.stack(states, 1)
 
@@ -86,7 +86,7 @@ class _Tree(_Searcher):
         least, choices = plant.constraint(x), []
         rows = torch.arange(len(starts), device=starts.device)[:, None]
         for _ in range(settings.steps):
-            children, c = plant.hold_euler(x, controls, settings.step, 1)
+            children, c = integrator.hold(plant, Stepping(settings.step), x, controls)
             parents = least.shape[1]
             least = torch.minimum(least, c).nan_to_num(-torch.inf).expand(count, -1, -1)
             if count * parents <= settings.width:
@@ -136,7 +136,7 @@ class _Sampled(_Searcher):
             x = starts.T[:, :, None].unbind(0)
             least = self.plant.constraint(x)
             for control in sequences.lerp(center, self.reserve).permute(2, 3, 0, 1).contiguous():
-                x, c = self.plant.hold_euler(x, control.unbind(0), settings.step, 1)
+                x, c = integrator.hold(self.plant, Stepping(settings.step), x, control.unbind(0))
                 least = torch.minimum(least, c)
             return least.expand(sequences.shape[:2])
 

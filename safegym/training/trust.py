@@ -10,14 +10,13 @@ from torch import Tensor
 from safegym.arrays import Floats
 from safegym.cbf.network import CBF
 from safegym.cbf.rollouts import roll_out, stays_safe, values
-from safegym.codegen import native
-from safegym.filters.check import admitted
-from safegym.filters.guard import build_guard
-from safegym.filters.recovery import RESCUE_PERIODS
+from safegym.cbf.tuning import NEVER
+from safegym.filters.assembly import ESCAPES, PUSH_PERIODS, assemble
+from safegym.filters.decision import admitted
 from safegym.systems.equations import significant
+from safegym.systems.plant import compile_plant
 from safegym.training.sampler import Sampler
 
-NEVER = 1e30
 _LEVELS = 0.05 * 1.1 ** np.arange(40)
 """As shares of the CBF's scale."""
 _LEVEL_FACTOR = 1.4
@@ -60,17 +59,16 @@ def _lost_states(cbf: CBF, sampler: Sampler) -> Floats:
     plant, as the filter's recovery does. So of its states, only those count that no such push saves.
     """
     tuning, stepping = cbf.tuning, cbf.system.stepping(cbf.tuning.dt)
-    guard = build_guard(cbf, tuning, tuning.dt, True)
+    push = compile_plant(cbf.system.equations, cbf.system.stepping(PUSH_PERIODS * tuning.dt))
 
     def by_backup(x: Tensor) -> Tensor:
         return x[~stays_safe(cbf, x, stepping, tuning.horizon, tuning.reserve)]
 
     def beyond_rescue(x: Tensor) -> Tensor:
         x = by_backup(x)
-        for vertex in guard.escapes:
+        for vertex in cbf.system.control_set.spread_vertices(ESCAPES):
             pushed, controls = np.array(x.cpu().numpy(), float), np.tile(vertex, (len(x), 1))
-            push = RESCUE_PERIODS * stepping.period, RESCUE_PERIODS * stepping.substeps
-            clear = x.new_tensor(native.hold_rows(guard.backup.hold, pushed, controls, *push)) > 0
+            clear = x.new_tensor(push.hold(pushed, controls)) > 0
             x = x[~(clear & stays_safe(cbf, x.new_tensor(pushed), stepping, tuning.horizon, tuning.reserve))]
         return x
 
@@ -82,7 +80,7 @@ def _lost_states(cbf: CBF, sampler: Sampler) -> Floats:
         near = _climb(cbf, sampler, by_backup(x[part::searches]), by_backup, _SHORT_CLIMB)
         found.append(near)
         # The check can end in two ways, and each has its own worst states.
-        for dwell in (0, guard.dwell):
+        for dwell in (0, math.ceil(tuning.dwell / tuning.dt)):
             far = _climb(cbf, sampler, near, by_backup, _LONG_CLIMB, dwell)
             found.append(_climb(cbf, sampler, beyond_rescue(far), beyond_rescue, _SHORT_CLIMB, dwell))
     lost = torch.cat(found)
@@ -91,9 +89,9 @@ def _lost_states(cbf: CBF, sampler: Sampler) -> Floats:
 
 def _safe_level(cbf: CBF, lost: Floats, dwell: float) -> float:
     """A level of V well above any that a lost state keeps for `dwell` seconds."""
-    guard = build_guard(cbf, cbf.tuning.but(clearance=0.0, dwell=dwell), cbf.tuning.dt, True)
     for level in cbf.scale * _LEVELS:
-        lost = lost[admitted(guard._replace(trust=level, certain=math.inf), lost)]
+        tuning = cbf.tuning.but(clearance=0.0, dwell=dwell, trust=level, certain=NEVER)
+        lost = lost[admitted(assemble([cbf], [tuning], tuning.dt, True), lost)]
         if not len(lost):
             return significant(_LEVEL_FACTOR * level)
     return NEVER

@@ -1,0 +1,138 @@
+"""A barrier as machine code: V and its Lie derivatives at many states."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from safegym.arrays import Floats
+from safegym.cbf import sines
+from safegym.cbf.frozen import AnyCBF
+from safegym.cbf.inputs import lie_source
+from safegym.cbf.sines import Network, Signals
+from safegym.codegen import routines
+from safegym.codegen.emitter import Value
+from safegym.codegen.jit import call, inner, kernel
+from safegym.codegen.programs import Program
+from safegym.codegen.routines import SingleTable, Table
+from safegym.codegen.structs import Indices, Matrix, Struct, Vector
+from safegym.codegen.threads import over_rows
+from safegym.systems.equations import Equations
+
+_CHUNK = 256
+"""The rows whose signals stay in the processor's cache."""
+
+
+class Barrier(Struct):
+    """V = c − scale·softplus(network(features)). The three routines hold all that is particular to the system."""
+
+    network: Network
+    scale: float
+    beta: float
+    encode: int
+    """Writes the features."""
+    finish: int
+    """Writes V and c, given the network's output."""
+    differentiate: int
+    """Writes L_fV and L_gV, given its slopes too."""
+    nominal: Matrix
+
+
+class Evaluation(Struct):
+    """V, c and the Lie derivatives, with a row for each state."""
+
+    value: Vector
+    c: Vector
+    lie: Matrix
+    """L_gV, and then L_fV."""
+    signals: Signals
+
+
+@functools.lru_cache(maxsize=64)
+def encoder(inputs: Program) -> int:
+    """The routine from states to a network's features."""
+
+    def encode(functions: Any, states: Table, features: SingleTable) -> None:
+        values = functions.features(states.read(inputs.states))
+        # Zero weights would not cancel a NaN that another network's features left in the padding.
+        features.write(*values, *[0.0] * (-len(values) % sines.UNROLL))
+
+    source = inputs.source("features")
+    return routines.address(source, lambda: (source, encode))
+
+
+@functools.lru_cache(maxsize=64)
+def _routines(equations: Equations, inputs: Program) -> tuple[int, int]:
+    def finish(plant: Any, states: Table, z: Table, value: Table, c: Table, scale: Value, beta: Value) -> None:
+        constraint = plant.constraint(states.read(inputs.states))
+        value.write(constraint - scale * plant.logaddexp(beta * z.read(1)[0], 0.0) / beta)
+        c.write(constraint)
+
+    def differentiate(
+        plant: Any, states: Table, errors: Table, z: Table, slopes: SingleTable, lie: Table, scale: Value, beta: Value
+    ) -> None:
+        gain = scale / (1 + plant.exp(-beta * z.read(1)[0]))
+        given = [gain * slope for slope in slopes.read(len(inputs.results))]
+        drift, *gains = plant.lie(states.read(inputs.states), given, errors.read(len(equations.w)))
+        lie.write(*gains, drift)
+
+    plant = equations.plant_source
+    return (
+        routines.address("finish" + plant, lambda: (plant, finish)),
+        routines.address(plant + inputs.source("features"), lambda: (lie_source(equations, inputs), differentiate)),
+    )
+
+
+def compile_barrier(source: AnyCBF, equations: Equations | None = None) -> Barrier:
+    """For the CBF's own system, or for `equations` of it that take errors at run time."""
+    cbf = source.frozen()
+    equations, network = equations or cbf.system.equations, sines.compile_network(cbf.layers)
+    addresses = encoder(cbf.inputs), *_routines(equations, cbf.inputs)
+    return Barrier(network, cbf.scale, cbf.beta, *addresses, nominal=equations.nominal[None])
+
+
+@inner
+def evaluate(barrier: Barrier, states: Matrix, errors: Matrix, rows: Indices, out: Evaluation, with_lie: bool) -> None:
+    signals = out.signals
+    call(barrier.encode, rows, (states, signals.features))
+    sines.run(barrier.network, signals, rows, with_lie)
+    call(barrier.finish, rows, (states, signals.outputs, out.value, out.c, barrier.scale, barrier.beta))
+    if with_lie:
+        tables = states, errors, signals.outputs, signals.slopes, out.lie
+        call(barrier.differentiate, rows, (*tables, barrier.scale, barrier.beta))
+
+
+def new_evaluation(networks: list[Network], rows: int, controls: int) -> Evaluation:
+    return Evaluation(np.zeros(rows), np.zeros(rows), np.zeros((rows, controls + 1)), sines.new_signals(networks, rows))
+
+
+@kernel
+def evaluate_rows(barrier: Barrier, states: Matrix, every: Indices, work: Evaluation, out: Matrix) -> None:
+    """Write V into the first column, and L_gV and L_fV into any others."""
+    for first in range(0, len(states), len(every)):
+        count = min(len(every), len(states) - first)
+        evaluate(barrier, states[first : first + count], barrier.nominal, every[:count], work, out.shape[1] > 1)
+        for row in range(count):
+            out[first + row, 0] = work.value[row]
+            for column in range(1, out.shape[1]):
+                out[first + row, column] = work.lie[row, column - 1]
+
+
+def _table(barrier: Barrier, states: Floats, controls: int, columns: int) -> Floats:
+    out, every = np.empty((len(states), columns)), np.arange(min(max(len(states), 1), _CHUNK))
+
+    def fill(rows: slice) -> None:
+        evaluate_rows(barrier, states[rows], every, new_evaluation([barrier.network], len(every), controls), out[rows])
+
+    over_rows(fill, len(states), 1024)
+    return out
+
+
+def lie(barrier: Barrier, states: Floats, controls: int) -> tuple[Floats, Floats, Floats]:
+    """V (N,), L_fV (N,) and L_gV (N, controls) at C-ordered float64 states."""
+    table = _table(barrier, states, controls, controls + 2)
+    return table[:, 0], table[:, -1], table[:, 1:-1]
+
+
+def value(barrier: Barrier, states: Floats) -> Floats:
+    return _table(barrier, states, 0, 1)[:, 0]

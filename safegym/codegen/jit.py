@@ -1,0 +1,104 @@
+"""Compile loops with numba. They take structs and the addresses of generated routines, so one build serves all systems.
+
+Compiled code makes no arrays and calls nothing outside itself: Python hands it its memory.
+"""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numba.extending
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from safegym.codegen.cache import KernelCache
+from safegym.codegen.structs import Struct, check_array, compiled_type
+
+_njit: Any = functools.partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+intrinsic: Any = numba.extending.intrinsic
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Pause the garbage collector, whose passes over the compiler's many objects take an eighth of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class Kernel:
+    """Compiled code that Python calls. Its annotations are its one signature."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._kinds = {name: compiled_type(kind) for name, kind in function.__annotations__.items() if name != "return"}
+
+    @functools.cached_property
+    def unchecked(self) -> Callable[..., Any]:
+        """The machine code itself, for a caller in a hurry that has made sure of its arrays."""
+        self._dispatcher = _njit(self._function, nogil=True)
+        self._dispatcher._cache = KernelCache(self._function)
+        with compiling():
+            return self._dispatcher.compile(tuple(self._kinds.values()))
+
+    def __call__(self, *arguments: Any) -> Any:
+        for (name, kind), argument in zip(self._kinds.items(), arguments, strict=True):
+            if isinstance(kind, types.Array):
+                check_array(name, kind, argument)
+            elif isinstance(argument, Struct) and argument._numba_type_ != kind:
+                raise TypeError(f"{name} must be a {kind}")
+        return self.unchecked(*arguments)
+
+
+kernel = Kernel
+
+
+def inner(function: Callable[..., Any]) -> Any:
+    """Compiled code that only kernels call."""
+    return _njit(function, no_cpython_wrapper=True)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Code that is compiled only as part of its callers. Every level of `inner` compiles all below it once more."""
+    return _njit(function, inline="always")
+
+
+@intrinsic
+def call(typing_context: Any, address: Any, rows: Any, arguments: Any) -> Any:
+    """Run a routine of `codegen.routines` on some rows of the arrays in `arguments`. A lone row serves for all."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        indices = context.make_array(rows)(context, builder, values[1])
+        passed = [indices.data, indices.nitems]
+        for index, kind in enumerate(arguments):
+            value = builder.extract_value(values[2], index)
+            if isinstance(kind, types.Array):
+                array = context.make_array(kind)(context, builder, value)
+                length, stride = (builder.extract_value(part, 0) for part in (array.shape, array.strides))
+                is_shared = builder.icmp_signed("==", length, length.type(1))
+                passed += [array.data, builder.select(is_shared, stride.type(0), stride)]
+            else:
+                passed.append(value)
+        prototype = ir.FunctionType(ir.VoidType(), [value.type for value in passed])
+        builder.call(builder.inttoptr(values[0], prototype.as_pointer()), passed)
+
+    return types.void(address, rows, arguments), generate
+
+
+@intrinsic
+def copy(typing_context: Any, source: Any, target: Any) -> Any:
+    """Copy one contiguous vector to the start of another. Slice assignment would allocate."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        origin, destination = (context.make_array(source)(context, builder, value) for value in values)
+        cgutils.raw_memmove(builder, destination.data, origin.data, origin.nitems, origin.itemsize)
+
+    is_plain = source.layout == target.layout == "C" and source.dtype == target.dtype
+    return (types.void(source, target), generate) if is_plain else None

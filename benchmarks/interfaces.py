@@ -1,5 +1,6 @@
 """Every feature, through the interface that users call, small and large."""
 
+import dataclasses
 import itertools
 import os
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import torch
+from peers import call_each, held_random_episodes
 from timing import seconds, side_by_side, table
 
 import safegym
@@ -45,8 +47,10 @@ def start_up(names, cold):
     row("safegym --help", process_seconds("-m", "safegym", "--help", repeats=3))
     for name in cold:
         with tempfile.TemporaryDirectory() as empty:
-            caches = {"SAFEGYM_CACHE": empty, "NUMBA_CACHE_DIR": empty}
-            row(f"first wrapped step of {name}, cold", process_seconds("-c", FIRST_STEP.format(name), **caches))
+            row(
+                f"first wrapped step of {name}, cold",
+                process_seconds("-c", FIRST_STEP.format(name), SAFEGYM_CACHE=empty),
+            )
     for name in names:
         row(f"first wrapped step of {name}, cached", process_seconds("-c", FIRST_STEP.format(name), repeats=2))
 
@@ -156,3 +160,17 @@ def ppo_overhead(plants):
         models = [PPO("MlpPolicy", env, seed=0) for env in envs]
         bare, wrapped = side_by_side([partial(model.learn, 1, reset_num_timesteps=False) for model in models])
         row(cbf.system.name, models[0].n_steps / bare, models[0].n_steps / wrapped, f"{wrapped / bare - 1:.0%}")
+
+
+def several_barriers(plants, count=8):
+    """Distinct copies of one CBF, so that nothing can be shared; and `among` with as many states."""
+    row = table("System", "one CBF, µs", f"{count} CBFs, ×", f"among {count}, ×")
+    for env_id, cbf in plants:
+        x, u = (part[::25] for part in held_random_episodes(env_id, cbf))
+        frozen = cbf.frozen()
+        copies = [dataclasses.replace(frozen, scale=frozen.scale * (1 + index / 1000)) for index in range(count)]
+        one, many = safegym.SafetyFilter(cbf), safegym.SafetyFilter(copies)
+        crowds = x[:, None] * (1 - np.arange(count)[:, None] / 1000)
+        calls = [(one, x), (many, x), (one.among, x[:, None]), (one.among, crowds)]
+        times = side_by_side([partial(call_each, call, list(zip(states, u, strict=True))) for call, states in calls])
+        row(cbf.system.name, times[0] / len(x) * 1e6, times[1] / times[0], times[3] / times[2])

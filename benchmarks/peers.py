@@ -28,9 +28,9 @@ def cbfpy_filters(cbf):
         import cbfpy
 
     system, tuning, limits = cbf.system, cbf.tuning, cbf.system.control_set
-    plant = {name: getattr(jnp, name) for name in executors.FUNCTION_NAMES if hasattr(jnp, name)}
-    plant |= {"jit": lambda function: function, "select": lambda switch, a, b: jnp.where(switch > 0, a, b)}
-    exec(system.equations.plant_source + system.equations.feature_source + system.equations.lie_source, plant)
+    plant = {name: getattr(jnp, name) for name in executors.ARITIES if hasattr(jnp, name)}
+    plant |= {"select": lambda switch, a, b: jnp.where(switch > 0, a, b)}
+    exec(system.equations.plant_source + cbf.inputs.source("features"), plant)
     *hidden, last = [
         (jnp.array(layer.weight.detach().numpy()), jnp.array(layer.bias.detach().numpy())) for layer in cbf.layers
     ]

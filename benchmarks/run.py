@@ -32,7 +32,9 @@ def plants(names, with_own):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("sections", nargs="*", metavar="SECTION", help="start, step, filter, qp, learn, growth, ppo")
+parser.add_argument(
+    "sections", nargs="*", metavar="SECTION", help="start, step, filter, several, qp, learn, growth, ppo"
+)
 parser.add_argument("--systems", nargs="+", choices=registry.NAMES, metavar="NAME")
 args = parser.parse_args()
 names, few = tuple(args.systems or registry.BENCHMARK), args.systems or ["InvertedPendulum", "Quadrotor"]
@@ -41,6 +43,7 @@ sections = {
     "start": lambda: interfaces.start_up(names, few),
     "step": lambda: interfaces.stepping(every()),
     "filter": lambda: peers.filters(every()),
+    "several": lambda: interfaces.several_barriers(every()),
     "qp": peers.differentiable_qp,
     "learn": lambda: interfaces.learning(every()),
     "growth": lambda: interfaces.growth(safegym.load_cbf(few[-1])),

@@ -97,14 +97,14 @@ def update(model: Model, work: Rollouts, chosen: Indices, members: int, moves: b
 
 
 @inlined
-def _leader(model: Model, backup: Backup, values: Vector) -> int:
-    """The member whose V is to be raised."""
-    count, leader, lowest = len(model.barriers), max(backup.barrier, 0), np.inf
-    for member in range(leader, len(values) if len(values) > 1 else 0, 1 if backup.barrier == LOWEST else count):
-        relative = values[member] / model.barriers[member % count].scale
+def lowest_member(model: Model, barrier: int, work: Rollouts, rollout: int, members: int) -> int:
+    """The row of a rollout's least V, in units of its scale, under one barrier or under any."""
+    count, first, leader, lowest = len(model.barriers), rollout * members, max(barrier, 0), np.inf
+    for member in range(leader, members if members > 1 else 0, 1 if barrier == LOWEST else count):
+        relative = work.at.value[first + member] / model.barriers[member % count].scale
         if relative < lowest:
             leader, lowest = member, relative
-    return leader
+    return first + leader
 
 
 @inlined
@@ -133,7 +133,7 @@ def advance(model: Model, backup: Backup, work: Rollouts, chosen: Indices, membe
     reserve, damped = (0.0, False) if controls.kind == FINITE else (backup.reserve, backup.damped)
     for rollout in chosen:
         first = rollout * members
-        leader = work.leaders[rollout] = first + _leader(model, backup, work.at.value[first : first + members])
+        leader = work.leaders[rollout] = lowest_member(model, backup.barrier, work, rollout, members)
         vertex = controls.vertices[extreme_point(controls, work.at.lie[leader])]
         copy(work.at.lie[leader], work.previous_lie[leader])
         for row in range(first, first + members):

@@ -35,7 +35,10 @@ def _requirement(system: System, tuning: Tuning, dt: float) -> Requirement:
     # V vouches only for a backup that acts as often as in training.
     trust = math.inf if is_longer(dt, tuning) else tuning.trust
     floor = -math.inf if tuning.floor is None else tuning.floor
-    return Requirement(tuning.clearance, floor, trust, _periods(tuning.dwell, dt), tuning.certain, domain)
+    # An inequality that asks for more than V's whole margin in one period overshoots.
+    alpha = min(tuning.alpha, max(0.5, tuning.alpha * tuning.dt) / dt)
+    dwell = _periods(tuning.dwell, dt)
+    return Requirement(alpha, tuning.margin, tuning.clearance, floor, trust, dwell, tuning.certain, domain)
 
 
 def _attempts(system: System, tunings: Sequence[Tuning], steps: int) -> tuple[Attempt, ...]:
@@ -66,8 +69,5 @@ def assemble(cbfs: Sequence[AnyCBF], tunings: Sequence[Tuning], dt: float, verif
     return Filter(
         check=Check(model, requirements, steps),
         attempts=_attempts(system, tunings, steps) if verify else (),
-        # An inequality that asks for more than V's whole margin in one period overshoots.
-        alphas=np.array([min(tuning.alpha, max(0.5, tuning.alpha * tuning.dt) / dt) for tuning in tunings]),
-        margins=np.array([tuning.margin for tuning in tunings]),
         quaternion=np.array(system.region.quaternion, np.int64),
     )

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from safegym.cbf.backups import Backup, Model, Rollouts, advance, update
+from safegym.cbf.backups import LOWEST, Backup, Model, Rollouts, advance, lowest_member, update
+from safegym.cbf.barriers import Evaluation
 from safegym.codegen.jit import copy, inlined, inner
 from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector, Verdicts
+from safegym.systems.projection import dot, extreme_point
 
 _VIOLATION_WEIGHT = 1e3
 """In a plan's loss, the depth of a violation counts this many times as much as clearance given up."""
@@ -13,8 +15,10 @@ _DISCOUNT = 12.0
 
 
 class Requirement(Struct):
-    """What a rollout must show for one barrier. See `Tuning`; times are in periods."""
+    """What one barrier asks of a control and of a rollout. See `Tuning`; times are in periods."""
 
+    alpha: float
+    margin: float
     clearance: float
     floor: float
     trust: float
@@ -63,6 +67,12 @@ def is_inside(domain: Matrix, x: Vector) -> bool:
     return inside
 
 
+@inlined
+def inequality_offset(wanted: Requirement, at: Evaluation, row: int) -> float:
+    """The b of the CBF inequality L_gV·u + b ≥ 0, which is L_fV + alpha·(V − margin)."""
+    return at.lie[row, at.lie.shape[1] - 1] + wanted.alpha * (at.value[row] - wanted.margin)
+
+
 @inner
 def place(check: Check, work: Rollouts, states: Cube, chosen: Indices, evaluates: bool) -> int:
     """Start the chosen rollouts at their states (rollouts, obstacles, nx), and return the members of each."""
@@ -81,6 +91,7 @@ def place(check: Check, work: Rollouts, states: Cube, chosen: Indices, evaluates
 def _goes_on(check: Check, trials: Trials, rollout: int, members: int, least: Vector, step: int, periods: int) -> bool:
     """Judge a rollout after `step` periods of its backup. `step` is negative during the `periods` before that."""
     work, shortfall, has_ended, ends_well, index = trials.rollouts, 0.0, step >= 0, True, 0
+    controls, leader = check.model.controls, lowest_member(check.model, LOWEST, work, rollout, members)
     for row in range(rollout * members, (rollout + 1) * members):
         wanted, index = check.requirements[index], index + 1 if index + 1 < len(check.requirements) else 0
         if not least[row] >= wanted.clearance:
@@ -89,9 +100,11 @@ def _goes_on(check: Check, trials: Trials, rollout: int, members: int, least: Ve
         if step >= 0:
             value, inside = work.at.value[row], is_inside(wanted.domain, work.x[row])
             trials.passes[rollout] &= value >= wanted.floor
-            # Dwelling shows something only of a barrier that the backup is working for.
-            is_led = step == 0 or value == work.at.value[work.leaders[rollout]]
-            is_trusted = inside and value >= wanted.trust and (is_led or value >= wanted.certain)
+            is_trusted = inside and value >= wanted.trust
+            # Each V vouches only for its own best vertex, so the lowest one's must do for the others too.
+            if is_trusted and value != work.at.value[leader]:
+                vertex = controls.vertices[extreme_point(controls, work.at.lie[leader])]
+                is_trusted = dot(vertex, work.at.lie[row]) + inequality_offset(wanted, work.at, row) >= 0
             trials.streaks[row] = trials.streaks[row] + 1 if is_trusted else 0
             has_ended &= trials.streaks[row] > (wanted.dwell if value < wanted.certain else 0)
             ends_well &= value > 0 or not inside

@@ -6,7 +6,7 @@ from safegym.arrays import Flags, Floats
 from safegym.cbf.backups import advance, new_rollouts
 from safegym.codegen.jit import copy, inlined, inner, kernel
 from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector, Verdicts
-from safegym.filters.check import Check, Plan, Trials, follow, is_inside, place
+from safegym.filters.check import Check, Plan, Trials, follow, inequality_offset, is_inside, place
 from safegym.filters.status import FilterStatus
 from safegym.systems.projection import Problem, new_problem, project
 
@@ -26,8 +26,6 @@ class Filter(Struct):
     check: Check
     attempts: tuple[Attempt, ...]
     """In the order in which they are tried. The plain QP has none."""
-    alphas: Vector
-    margins: Vector
     quaternion: Indices
 
 
@@ -67,18 +65,18 @@ def _is_valid(quaternion: Indices, states: Matrix, wanted: Vector) -> bool:
 
 @inner
 def _enter_rows(core: Filter, work: Workspace, rollout: int, members: int) -> tuple[float, bool]:
-    """Write the CBF inequality, L_fV + L_gV·u + alpha·(V − margin) ≥ 0, of each member.
-
-    Return the least V, and whether the state is in the set of the plain QP.
-    """
+    """Write the CBF inequality of each member. Return the least V, and whether the plain QP admits the state."""
     rollouts, inequalities, lowest, in_set, index = work.trials.rollouts, work.problem.inequalities, np.inf, True, 0
     for member in range(members):
         row = rollout * members + member
-        value = rollouts.at.value[row]
+        value, wanted = rollouts.at.value[row], core.check.requirements[index]
         copy(rollouts.at.lie[row], inequalities[member])
-        inequalities[member, inequalities.shape[1] - 1] += core.alphas[index] * (value - core.margins[index])
-        in_set &= value > 0 and is_inside(core.check.requirements[index].domain, rollouts.x[row])
-        lowest, index = lowest if lowest < value else value, index + 1 if index + 1 < len(core.alphas) else 0
+        inequalities[member, inequalities.shape[1] - 1] = inequality_offset(wanted, rollouts.at, row)
+        in_set &= value > 0 and is_inside(wanted.domain, rollouts.x[row])
+        lowest, index = (
+            lowest if lowest < value else value,
+            index + 1 if index + 1 < len(core.check.requirements) else 0,
+        )
     return lowest, in_set
 
 
@@ -151,7 +149,7 @@ def decide(core: Filter, work: Workspace, states: Cube, wanted: Matrix, controls
 
     With no columns in `wanted`, the status only says whether the state is admitted. Return False if any input is bad.
     """
-    has_controls, size = wanted.shape[1] > 0, len(work.every) // max(1, states.shape[1] * len(core.alphas))
+    has_controls, size = wanted.shape[1] > 0, len(work.every) // max(1, states.shape[1] * len(core.check.requirements))
     for first in range(0, len(states), size):
         count = min(size, len(states) - first)
         here, asked = states[first : first + count], wanted[first : first + count]

@@ -1,6 +1,5 @@
 """`SafetyFilter`: the control nearest to the one asked for that keeps the plant safe."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,10 +81,8 @@ class SafetyFilter:
 
     def _build(self) -> None:
         self._core = assemble(self.cbfs, self.tunings, self.dt, self.verify)
-        horizons = np.array([tuning.horizon for tuning in self.tunings])
-        self._tracking = dataclasses.replace(
-            self._core, alphas=self._core.alphas.clip(max=self._tracking_gain / horizons)
-        )
+        early = [one.but(alpha=min(one.alpha, self._tracking_gain / one.horizon)) for one in self.tunings]
+        self._tracking = assemble(self.cbfs, early, self.dt, self.verify)
         # Memory is kept, and lent to one thread at a time.
         self._spare = [self._new_memory(len(self.cbfs))]
         # Whatever a call may need is compiled now, and not inside a control loop.

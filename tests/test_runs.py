@@ -125,7 +125,6 @@ def test_a_released_interrupted_run_goes_on_from_its_round_unless_edited(capsys)
     assert ((ours > 0) == (theirs > 0)).float().mean() > 0.95
 
 
-@pytest.mark.xfail(strict=True, reason="storage.read does not raise SystemNeededError")
 @pytest.mark.parametrize("command", ["evaluate", "plot"])
 def test_a_run_of_ones_own_system_asks_for_env(command, capsys):
     assert main([command, str(RELEASED / "finished")]) == 2

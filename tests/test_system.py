@@ -180,3 +180,15 @@ def test_a_polytope_keeps_its_hull_and_projects_onto_it(seed, count):
 def test_a_diamond_by_inequalities_is_the_same_diamond():
     diamond = Polytope.from_inequalities([[1, 0.25], [1, -0.25], [-1, 0.25], [-1, -0.25]], [1] * 4)
     np.testing.assert_allclose(ControlSet(DiffDrive.controls, diamond).vertices, DiffDrive().vertices, atol=1e-12)
+
+
+def test_a_greek_name_is_found_in_either_of_its_spellings():
+    micro, mu = "\N{MICRO SIGN}", "\N{GREEK SMALL LETTER MU}"
+    greek = type(
+        "Greek",
+        (Sled,),
+        {"states": (Sled.states[0], State(micro, -1, 1)), "dynamics": lambda _, x, u: (x[mu], u.force)},
+    )
+    for name in (micro, mu):
+        system = greek(domain={name: (-2, 2)})
+        assert system.region.high[system.region.index(name)] == 2

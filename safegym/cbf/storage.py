@@ -18,7 +18,7 @@ from safegym.cbf.inputs import derive
 from safegym.cbf.tuning import Tuning
 from safegym.codegen import executors
 from safegym.codegen.programs import Program
-from safegym.errors import one_line, unknown
+from safegym.errors import SystemNeededError, one_line, unknown
 from safegym.files import write_whole
 from safegym.systems import registry
 from safegym.systems.constraints import Stored
@@ -148,10 +148,7 @@ def read(
     header, arrays = _parse(path)
     if system is None:
         if not header.plant.built_in:
-            name = header.plant.name
-            raise ValueError(
-                f"{path} was trained for your own {name}, whose code it does not hold: pass system={name}()"
-            )
+            raise SystemNeededError(path, header.plant.name)
         usual = registry.make_system(header.plant.name)
         changed = identity.describe(usual)["parameters"] != header.plant.parameters
         system = registry.make_system(header.plant.name, header.plant.parameters) if changed else usual

@@ -12,7 +12,7 @@ from safegym.filters.check import Check, Plan, Requirement
 from safegym.filters.decision import EFFORT, ESCAPE, FALLBACK, PROPOSAL, Attempt, Filter
 from safegym.systems.system import System
 
-_MAX_STEPS = 20_000
+MAX_STEPS = 20_000
 """The longest rollout that one check may need."""
 ESCAPES = 16
 """The vertices that a best effort tries, which bounds its latency."""
@@ -58,10 +58,10 @@ def _attempts(system: System, tunings: Sequence[Tuning], steps: int) -> tuple[At
 def assemble(cbfs: Sequence[AnyCBF], tunings: Sequence[Tuning], dt: float, verify: bool) -> Filter:
     system, horizon = cbfs[0].system, max(tuning.horizon for tuning in tunings)
     steps = _periods(horizon, dt)
-    if verify and steps > _MAX_STEPS:
+    if verify and steps > MAX_STEPS:
         raise ValueError(
             f"dt={dt:g} s is too short: the check would look {steps} periods ahead. Run the filter every "
-            f"{horizon / _MAX_STEPS:g} s or more, ideally every {tunings[0].dt:g} s, and hold its control."
+            f"{horizon / MAX_STEPS:g} s or more, ideally every {tunings[0].dt:g} s, and hold its control."
         )
     stepping = max(cbf.system.stepping(dt) for cbf in cbfs)
     model = compile_model(cbfs, stepping, [tuning.clearance for tuning in tunings])

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from safegym.errors import unknown
-from safegym.systems.variables import State
+from safegym.systems.variables import State, position
 
 
 class Domain:
@@ -28,9 +27,7 @@ class Domain:
         self.rest[self.quaternion[:1]] = 1.0
 
     def index(self, name: str) -> int:
-        if name not in self.names:
-            raise ValueError(unknown("state", name, self.names))
-        return self.names.index(name)
+        return position("state", name, self.names)
 
     def contains(self, x: NDArray[np.float64]) -> Any:
         return ((x >= self.exit_low) & (x <= self.exit_high)).all(-1)

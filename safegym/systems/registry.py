@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from safegym.errors import unknown
+from safegym.systems.variables import identifier
 
 if TYPE_CHECKING:
     from safegym.systems.system import System
@@ -67,7 +68,8 @@ _with_defaults: Any = functools.cache(lambda cls: cls())
 def build(cls: "type[System]", params: Mapping[str, Any] | None = None) -> "System":
     """An instance with the given parameters; a misspelt one is named with the nearest."""
     known = [field.name for field in dataclasses.fields(cls)]
-    for key in params or {}:
+    params = {identifier(str(key)): value for key, value in (params or {}).items()}
+    for key in params:
         if key not in known:
             raise ValueError(f"{cls.__name__}: {unknown('parameter', key, known)}")
     return cls(**params) if params else _with_defaults(cls)

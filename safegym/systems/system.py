@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from safegym.codegen import executors
 from safegym.codegen.integrator import Stepping
-from safegym.errors import one_line, unknown
+from safegym.errors import one_line
 from safegym.math import Scalar
 from safegym.systems.constraints import Constraint
 from safegym.systems.controls import ControlSet, Polytope
@@ -23,7 +23,7 @@ from safegym.systems.domain import Domain
 from safegym.systems.equations import PROBES, Equations, significant
 from safegym.systems.mirrors import Mirror, holding
 from safegym.systems.quantities import Range
-from safegym.systems.variables import Control, Named, State
+from safegym.systems.variables import Control, Named, State, position
 
 _MAX_SUBSTEPS = 10_000
 _DERIVED = {"f", "g", "c", "vertices", "name", "parameters", "region", "control_set", "equations", "time_scale"}
@@ -134,14 +134,16 @@ class System(_Parameterised):
         declared = (declared,) if isinstance(declared, kind) else declared
         if not isinstance(declared, tuple | list) or not declared or not all(isinstance(v, kind) for v in declared):
             raise TypeError(f"{self.name}.{attribute} must be a tuple of {kind.__name__}(name, low, high)")
-        by_name = {variable.name: variable for variable in declared}
-        if len(by_name) < len(declared):
-            raise ValueError(f"{self.name}.{attribute} repeats a name: {', '.join(v.name for v in declared)}")
+        variables, names = list(declared), [variable.name for variable in declared]
+        if len(set(names)) < len(names):
+            raise ValueError(f"{self.name}.{attribute} repeats a name: {', '.join(names)}")
         for name, (low, high) in ranges.items():
-            if name not in by_name:
-                raise ValueError(f"{self.name}: {unknown(kind.__name__.lower(), name, by_name)}")
-            by_name[name] = dataclasses.replace(by_name[name], low=low, high=high)
-        return tuple(by_name.values())
+            try:
+                index = position(kind.__name__.lower(), name, names)
+            except ValueError as error:
+                raise ValueError(f"{self.name}: {error}") from None
+            variables[index] = dataclasses.replace(variables[index], low=low, high=high)
+        return tuple(variables)
 
     def _check_on_samples(self) -> None:
         x = self.region.spread(PROBES)

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from safegym.filters.assembly import MAX_STEPS
+
 
 class Demand(NamedTuple):
     settings: str
@@ -29,7 +31,7 @@ def _demands(recipe: Any) -> Iterator[Demand]:
         else ("dt", steps(recipe.horizon, recipe.dt))
     )
     # A filter's check follows its backup policy over the whole horizon within one control period.
-    yield Demand(f"horizon / {step}", rollout, 1e5 if recipe.maximal else 2e4, "steps in a rollout")
+    yield Demand(f"horizon / {step}", rollout, 1e5 if recipe.maximal else MAX_STEPS, "steps in a rollout")
     validated = steps(validation.horizon, validation.step)
     yield Demand("validation.horizon / validation.step", validated, 1e5, "steps in a rollout")
     yield Demand("validation.samples × the steps in a rollout", validation.samples * validated, 1e10, "steps")

@@ -163,14 +163,10 @@ def ppo_overhead(plants):
 
 
 def several_barriers(plants, count=8):
-    """Distinct copies of one CBF, so that nothing can be shared; and `among` with as many states."""
-    row = table("System", "one CBF, µs", f"{count} CBFs, ×", f"among {count}, ×")
+    """Copies of one CBF that differ a little, so that nothing can be shared."""
+    row = table("System", "one CBF, µs", f"{count} CBFs, times as long")
     for env_id, cbf in plants:
-        x, u = (part[::25] for part in held_random_episodes(env_id, cbf))
-        frozen = cbf.frozen()
+        calls, frozen = list(zip(*held_random_episodes(env_id, cbf), strict=True))[::25], cbf.frozen()
         copies = [dataclasses.replace(frozen, scale=frozen.scale * (1 + index / 1000)) for index in range(count)]
-        one, many = safegym.SafetyFilter(cbf), safegym.SafetyFilter(copies)
-        crowds = x[:, None] * (1 - np.arange(count)[:, None] / 1000)
-        calls = [(one, x), (many, x), (one.among, x[:, None]), (one.among, crowds)]
-        times = side_by_side([partial(call_each, call, list(zip(states, u, strict=True))) for call, states in calls])
-        row(cbf.system.name, times[0] / len(x) * 1e6, times[1] / times[0], times[3] / times[2])
+        one, many = side_by_side([partial(call_each, safegym.SafetyFilter(given), calls) for given in (cbf, copies)])
+        row(cbf.system.name, one / len(calls) * 1e6, many / one)

@@ -1,6 +1,6 @@
 """The closed-loop figures of docs/filter.md and docs/agents.md, as Markdown tables.
 
-python benchmarks/safety.py {hostile,mismatch,tasks,room} [--systems NAME ...]
+python benchmarks/safety.py {hostile,million,falsify,mismatch,tasks,room} [--systems NAME ...]
 """
 
 import argparse
@@ -16,6 +16,7 @@ from safegym.agents.mpc import MPCAgent
 from safegym.commands.episodes import run
 from safegym.evaluation.closed_loop import Mismatch, run_episodes, stress
 from safegym.systems import registry
+from safegym.training.levels import lost_states
 
 MISMATCHES = {
     "actuators 5% weak": Mismatch(weakness=0.05),
@@ -35,6 +36,42 @@ def hostile(names, episodes=30):
         )
         counts = (sum(result.violations.values()) for result in (ours, plain))
         row(name, *counts, f"{ours.admitted_volume:.1%}", f"{ours.passing_share:.0%}", f"{ours.backup_share:.1%}")
+
+
+def million(names, episodes=12_500, batch=2500):
+    """For each of five agents on each of 16 systems."""
+    row = table("System", "episodes", "violations", "steps UNSAFE")
+    for name in names:
+        safety, rng = safegym.SafetyFilter(name), np.random.default_rng(1)
+        results = [stress(safety, batch, rng) for _ in range(episodes // batch)]
+        violations = sum(sum(result.violations.values()) for result in results)
+        unsafe = np.mean([result.unsafe_share for result in results])
+        row(name, sum(result.episodes for result in results), violations, f"{unsafe:.4%}")
+
+
+def falsify(names, searches=8, generations=60):
+    """Search for lost states with a high V for longer than a fit does, and run the filter from around them."""
+    row = table("System", "the check's level", "highest lost V", "admitted starts", "became UNSAFE", "violated")
+    for name in names:
+        safety, rng = safegym.SafetyFilter(name), np.random.default_rng(2)
+        cbf, region = safety.cbf, safety.system.region
+        found = [lost_states(cbf, region.sample_with_faces(100_000, rng), generations, rng) for _ in range(searches)]
+        lost, values = map(np.concatenate, zip(*found, strict=True))
+        reach = 10 ** rng.uniform(-5, -1.5, (20 * len(lost), 1)) * (region.high - region.low)
+        x = np.vstack([lost, region.settled(lost.repeat(20, 0) + reach * rng.standard_normal(reach.shape))])
+        x = x[region.contains(x) & safety.admits(x)]
+        starts, unsafe, violated = x[safety.values(x).argsort()[-1500:]], 0, 0
+        for agent in list(hostile_agents(cbf, rng, 20).values())[:3]:
+            x, was_unsafe, least = starts, np.zeros(len(starts), bool), np.inf
+            for _ in range(100):
+                control, status, _ = safety(x, agent(x))
+                x = safety.predict(x, control)
+                was_unsafe, least = (
+                    was_unsafe | (status == safegym.FilterStatus.UNSAFE),
+                    np.minimum(least, cbf.system.c(x)),
+                )
+            unsafe, violated = unsafe + was_unsafe.sum(), violated + np.sum(least < 0)
+        row(name, cbf.tuning.certain, float(values.max(initial=0)), 3 * len(starts), unsafe, violated)
 
 
 def mismatch(names, episodes=20):
@@ -95,7 +132,7 @@ def room(names, episodes=200, seconds=60):
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (hostile, mismatch, tasks, room)}
+    sections = {section.__name__: section for section in (hostile, million, falsify, mismatch, tasks, room)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", choices=sections)
     parser.add_argument("--systems", nargs="+", choices=registry.NAMES, default=registry.NAMES, metavar="NAME")

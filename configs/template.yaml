@@ -17,13 +17,20 @@ params:
 # maximal: false  # true learns the largest set, rather than one made for filtering
 # sharp: false  # with maximal, favour an exact edge over a smooth policy; not for unstable plants
 # dt: null  # the control period, s
-# horizon: null  # how long a state must stay safe to count as safe, s
-# reserve: null  # the share of the control range that labels leave unused: 0.05, or 0 if maximal
+# horizon: null  # how long a state must stay safe to count as safe, s; a filter looks further if its backup needs to
+# promise: forever  # or horizon: a filter keeps a state safe only that long, as when a battery must run out
+# reserve: null  # the share of the control range that labels and the backup leave unused: 0.03, or 0 if maximal
 
 network:
   # hidden: null  # such as [64, 64, 64]
   # beta: 10  # the sharpness of the softplus
   # frequency: 1  # the scale of the first layer's initial weights
+
+backup:  # a filter's backup policy; more steps are the first thing to try if it admits too little
+  # hidden: null
+  # steps: null
+  # rollouts: 256  # in each step, at most
+  # learning_rate: 0.01
 
 search:  # the first labels
   # method: beam  # or stochastic_beam, branch_and_bound, mppi, cem, icem, random_shooting, none
@@ -54,22 +61,21 @@ train:  # on the first labels and the PDE
   # pde_grid: false
   # pde_batch: 256
 
-refine:  # policy iteration; more rounds are the first thing to try if a fit falls short
+refine:  # rounds of labels by rollout; more of them make V more exact
   # rounds: null
   # rollouts: null  # in each round
   # steps: null  # training steps in each round
   # batch: 1024
   # step: null  # a maximal fit's Euler step, s
-  # pull: null  # draws the backup policy inwards: 0.12, or 0 if maximal
+  # pull: null  # how strongly a filter's backup is drawn away from the boundary: 0.3
   # revisits: null  # the share of a round's starts that lie next to the last round's errors
-  # false_safe_cost: null  # the safe volume given up to remove one of false-safe volume: 10, or 15 if maximal
+  # false_safe_cost: null  # the safe volume given up to remove one of false-safe volume: 1, or 15 if maximal
 
 validation:
   # horizon: null  # s
   # step: null  # s
   # samples: 10000
-  # episodes: 100  # for each hostile agent
-  # floor: true  # the filter may, as a last resort, give up the states where V is low
+  # episodes: 200  # for each hostile agent
 
 plot:
   axes: [px, py]

@@ -5,6 +5,7 @@ from safegym.math import cos, sin
 from safegym.systems.constraints import Circle
 
 QUICK = {
+    "backup": {"steps": 120, "rollouts": 128},
     "train": {"steps": 200},
     "search": {"labels": 2000},
     "refine": {"rounds": 8, "steps": 100, "rollouts": 700, "batch": 512},

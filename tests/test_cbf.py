@@ -13,8 +13,10 @@ from robots import Sled
 import safegym
 from safegym import math as sm
 from safegym.cbf import barriers, rollouts, storage
+from safegym.cbf.tuning import Tuning
 from safegym.codegen.integrator import Stepping
 from safegym.codegen.programs import Program
+from safegym.evaluation.closed_loop import stress
 from safegym.systems import registry
 from safegym.training import config
 
@@ -41,12 +43,11 @@ def test_the_compiled_network_matches_autograd_inside_and_outside_the_domain(nam
             np.testing.assert_allclose(got, wanted, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("stepping", [Stepping(0.02), Stepping(0.05, 2, "rk4")], ids=["best vertex", "damped"])
-def test_compiled_and_torch_rollouts_agree(stepping, diff_drive_cbf, rng):
+def test_compiled_and_torch_rollouts_agree(diff_drive_cbf, rng):
     for cbf in (safegym.load_cbf("LandingRocket"), diff_drive_cbf):
         x = torch.tensor(cbf.system.region.sample(300, rng))
         ours, theirs = (
-            roll(cbf, x, stepping, 12, 0.05, -0.5, tuple(range(12)))
+            roll(cbf, x, Stepping(0.02), 12, 0.05, -0.5, tuple(range(12)))
             for roll in (rollouts.roll_out, rollouts.roll_out_in_torch)
         )
         # Only where two vertices raise V alike, to float32's precision, is the policy open.
@@ -175,9 +176,24 @@ def test_a_version_1_file_decides_as_it_did_and_survives_saving(name, system, tm
             assert control == pytest.approx(then["control"], abs=1e-2)
 
 
+def test_a_version_1_floor_becomes_a_clearance_on_which_admission_and_status_agree():
+    stored = {"dt": 0.05, "horizon": 4, "reserve": 0.05, "alpha": 4, "margin": 0.039, "clearance": 0.01, "holds": True}
+    cbf = safegym.load_cbf("DoubleIntegrator1D")
+    cbf.tuning = Tuning(**stored, trust=0.035, dwell=0.2, certain=0.035, floor=0.2)
+    safety = safegym.SafetyFilter(cbf)
+    assert cbf.tuning.holds is None
+    assert safety.admits([[0.7, 0.0], [0.91, 0.0]]).tolist() == [True, False]
+    assert safety([0.91, 0.0], [-0.5]).status == safegym.FilterStatus.UNSAFE
+
+
+def test_a_version_1_files_backup_holds_against_hostile_agents(rng):
+    assert stress(safegym.SafetyFilter(VERSION_1 / "cbf.safetensors", system=Sled(mass=1.5)), 30, rng).holds
+
+
 def test_a_version_1_recipe_keeps_every_setting():
     stored = config.read_file(VERSION_1 / "config.yaml")
     recipe = safegym.VertexCBFTrainer(Sled(), VERSION_1 / "config.yaml").recipe.model_dump(mode="json")
+    del stored["validation"]["floor"]
     assert config.merged(recipe, stored) == recipe
 
 

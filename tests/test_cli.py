@@ -13,7 +13,7 @@ import safegym
 from safegym.cbf.storage import SHIPPED
 from safegym.commands.main import main
 from safegym.evaluation.closed_loop import ClosedLoop
-from safegym.training import calibration, config, trainer
+from safegym.training import config, margins, trainer
 
 SMALL = ["train.steps=60", "search.labels=500", "refine.rounds=2", "refine.steps=30", "refine.rollouts=200"]
 SMALL += ["network.beta=10", "validation.samples=200", "validation.episodes=3", "validation.step=0.05"]
@@ -93,7 +93,7 @@ def _refusing_stage_zero(run_stage):
 
 
 def test_a_filter_that_does_not_hold_fails_the_fit_and_is_refused(monkeypatch, capsys):
-    monkeypatch.setattr(calibration, "stress", lambda *_, **__: ClosedLoop(5, {"adversary": 2}, 0.4, 0.8, 0.1, 0.1))
+    monkeypatch.setattr(margins, "stress", lambda *_, **__: ClosedLoop(5, {"adversary": 2}, 0.4, 0.8, 0.1, 0.1))
     assert main(["fit", "--env", "DoubleIntegrator1D", "--out", "run", *SMALL]) == 1
     assert "DOES NOT HOLD: 2 violations" in capsys.readouterr().out
     with pytest.raises(ValueError, match="did not hold"):

@@ -38,7 +38,7 @@ def rows():
     safety, rng = safegym.SafetyFilter(NAME, verify=False), np.random.default_rng(0)
     x, u = (
         np.round(32 * part) / 32
-        for part in (safety.system.region.sample(2000, rng), random_controls(safety.system, 2000, rng))
+        for part in (safety.system.region.sample(6000, rng), random_controls(safety.system, 6000, rng))
     )
     result = safety(x, u)
     corrected = result.status == safegym.FilterStatus.CORRECTED

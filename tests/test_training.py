@@ -13,14 +13,15 @@ from robots import QUICK, TINY, Sled
 import safegym
 from safegym import Control, State, VertexCBFTrainer
 from safegym.cbf.rollouts import roll_out
+from safegym.codegen.integrator import Stepping
 from safegym.evaluation import ground_truth
 from safegym.evaluation.validation import rate_bound, validate
 from safegym.training import config, defaults, losses, soap
 from safegym.training.descent import Descent
+from safegym.training.failures import EmptySetError, FitError
 from safegym.training.grid import GridSolution
 from safegym.training.recipe import Search
 from safegym.training.search import search
-from safegym.training.trainer import EmptySetError, FitError
 
 
 def fit(source, *layers, **settings):
@@ -198,7 +199,7 @@ def test_inner_loops_never_read_a_value_back_from_the_device():
             cbf.system, x, Search(method=method, steps=2, step=0.1, lookahead=0.3), generator, trajectories=True
         )
         assert labels.states.shape == (8, 3, 13)
-    assert roll_out(cbf, x, cbf.system.stepping(), 1, 0.05, -1.0, (0,)).clearances.device.type == "meta"
+    assert roll_out(cbf, x, Stepping(0.05), 1, 0.05, -1.0, (0,)).clearances.device.type == "meta"
     assert safegym.CBFLayer(cbf)(x, x[:, :4]).shape == (8, 4)
     loss = losses.robust_loss(cbf, losses.Labelled.at(cbf, x, x[:, 0]), 0.5, 0.25)
     (loss + losses.robust_pde_loss(cbf, losses.Collocation.at(cbf, x), x[:, :4], 4.0)).backward()

@@ -127,7 +127,7 @@ def test_a_users_robot_is_held_inside_the_range_that_its_cbf_knows(sled_cbf):
 def test_the_penalty_is_the_squared_correction():
     plain, charged = (CBFSafetyWrapper(make(), penalty=weight) for weight in (0.0, 0.5))
     for env in (plain, charged):
-        env.reset(options={"state": [0.6, 0.5]})
+        env.reset(options={"state": [0.68, 0.5]})
     (_, reward, *_, info), lowered = plain.step(PUSH), charged.step(PUSH)[1]
     assert info["intervened"]
     assert lowered == pytest.approx(reward - 0.5 * (1 - info["applied_action"][0]) ** 2)

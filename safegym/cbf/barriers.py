@@ -53,9 +53,7 @@ def encoder(inputs: Program) -> int:
     """The routine from states to a network's features."""
 
     def encode(functions: Any, states: Table, features: SingleTable) -> None:
-        values = functions.features(states.read(inputs.states))
-        # Zero weights would not cancel a NaN that another network's features left in the padding.
-        features.write(*values, *[0.0] * (-len(values) % sines.UNROLL))
+        features.write(*sines.padded_features(functions.features(states.read(inputs.states))))
 
     source = inputs.source("features")
     return routines.address(source, lambda: (source, encode))

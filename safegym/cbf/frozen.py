@@ -1,9 +1,11 @@
 """A CBF as plain data. Loading and filtering need nothing more, so they never wait for torch to be imported."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from safegym.arrays import Singles
+from safegym.cbf.rest import Rest
 from safegym.cbf.tuning import Tuning
 from safegym.codegen.programs import Program
 from safegym.systems.system import System
@@ -13,6 +15,20 @@ class Layer(NamedTuple):
     weight: Singles
     """(outputs, inputs)"""
     bias: Singles
+
+
+def named_arrays(prefix: str, layers: Sequence[Layer]) -> dict[str, Singles]:
+    named = (layer._asdict().items() for layer in layers)
+    return {f"{prefix}.{index}.{name}": array for index, parts in enumerate(named) for name, array in parts}
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """A filter's learned backup. Its network corrects the rest point's controller, if the plant has one."""
+
+    inputs: Program
+    rest: Rest | None
+    layers: tuple[Layer, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +42,8 @@ class FrozenCBF:
     beta: float
     tuning: Tuning
     recipe: dict[str, Any]
+    policy: Policy | None = None
+    """Without one, the backup is V's best vertex."""
 
     @property
     def hidden(self) -> list[int]:
@@ -33,8 +51,7 @@ class FrozenCBF:
 
     def arrays(self) -> dict[str, Singles]:
         """The weights under their names in the torch module and in the file."""
-        named = (layer._asdict().items() for layer in self.layers)
-        return {f"layers.{index}.{name}": array for index, parts in enumerate(named) for name, array in parts}
+        return named_arrays("layers", self.layers)
 
     def frozen(self) -> Self:
         return self

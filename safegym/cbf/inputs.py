@@ -27,9 +27,13 @@ def _along(expression: sympy.Expr, x: Sequence[sympy.Symbol], field: Sequence[sy
     return sum((expression.diff(v) * rate for v, rate in zip(x, field, strict=True) if rate != 0), sympy.S.Zero)
 
 
-@functools.lru_cache(maxsize=32)
-def derive(system: System) -> Program:
-    """The states that can influence c, and some of their rates. Version-1 files left their inputs to this rule."""
+def bounded(system: System, indices: Sequence[int]) -> list[sympy.Expr]:
+    """Some states, each scaled to ±1 over its range."""
+    return [_bounded(scaled(system.states[i], system.equations.x[i])) for i in indices]
+
+
+def features(system: System, mirrored: bool) -> list[sympy.Expr]:
+    """The states that can influence c, and some of their rates; if `mirrored`, the same at a state's images."""
     equations = system.equations
     x, quaternion = equations.x, equations.quaternion
     features = []
@@ -37,7 +41,7 @@ def derive(system: System) -> Program:
         if equations.states[i].periodic:
             features += [math.cos(x[i]), math.sin(x[i])]
         elif i not in quaternion:
-            features.append(_bounded(scaled(equations.states[i], x[i])))
+            features += bounded(system, [i])
     if set(quaternion) & set(equations.relevant):
         # The rotation matrix is the same for q and −q.
         features += list(sympy.Quaternion(*(x[i] for i in quaternion), norm=1).to_rotation_matrix())
@@ -46,7 +50,7 @@ def derive(system: System) -> Program:
     # as a world-frame velocity is in body-frame states, the network is spared learning them.
     speeds = [equations.f[i] for i in equations.relevant if equations.c.has(x[i])]
     motions = speeds + [_along(speed, x, column) for speed in speeds for column in zip(*equations.g, strict=True)]
-    folded = mirrors.folded(system, features + motions)
+    folded = mirrors.folded(system, features + motions) if mirrored else features + motions
     motions = [motion for motion in folded[len(features) :] if motion is not None]
     features = [plain if signed is None else signed for plain, signed in zip(features, folded, strict=False)]
     known = equations.sampled([1, *features])
@@ -55,7 +59,13 @@ def derive(system: System) -> Program:
         if novel.std() > 0.2 * column.std() > 1e-9 * np.abs(column).max():
             known = np.c_[known, column]
             features.append(_bounded((motion - column.mean()) / (2 * column.std())))
-    return Program.of(features, x)
+    return features
+
+
+@functools.lru_cache(maxsize=32)
+def derive(system: System) -> Program:
+    """V's inputs. Version-1 files left theirs to this rule."""
+    return Program.of(features(system, mirrored=True), system.equations.x)
 
 
 @functools.lru_cache(maxsize=64)

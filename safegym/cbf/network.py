@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from safegym.cbf import storage
-from safegym.cbf.frozen import FrozenCBF, Layer
+from safegym.cbf.frozen import FrozenCBF, Layer, Policy
 from safegym.cbf.inputs import derive, lie_source
 from safegym.cbf.tuning import Tuning
 from safegym.codegen import executors
@@ -37,6 +37,8 @@ class CBF(nn.Module):
         super().__init__()
         self.system, self.hidden, self.scale, self.beta = system, tuple(hidden), scale, beta
         self._tuning, self._tested, self.recipe = tuning, b"", recipe or {}
+        self.policy: Policy | None = None
+        """The filter's learned backup."""
         self.inputs = inputs or derive(system)
         self._feature_source = self.inputs.source("features")
         widths = [len(self.inputs.results), *hidden, 1]
@@ -48,7 +50,7 @@ class CBF(nn.Module):
     def thawed(cls, frozen: FrozenCBF) -> Self:
         cbf = cls(frozen.system, frozen.hidden, frozen.scale, frozen.tuning, frozen.beta, frozen.recipe, frozen.inputs)
         cbf.load_state_dict({name: torch.from_numpy(array) for name, array in frozen.arrays().items()})
-        cbf.tuning = frozen.tuning
+        cbf.tuning, cbf.policy = frozen.tuning, frozen.policy
         return cbf
 
     def _digest(self) -> bytes:
@@ -70,7 +72,7 @@ class CBF(nn.Module):
             Layer(*(part.detach().cpu().float().numpy().copy() for part in (layer.weight, layer.bias)))
             for layer in self.layers
         )
-        return FrozenCBF(self.system, self.inputs, layers, self.scale, self.beta, self.tuning, self.recipe)
+        return FrozenCBF(self.system, self.inputs, layers, self.scale, self.beta, self.tuning, self.recipe, self.policy)
 
     def initialise(self, generator: torch.Generator, frequency: float) -> None:
         """Draw weights that keep each layer's phases at unit spread; `frequency` scales the first layer's."""

@@ -1,4 +1,4 @@
-"""Follow a CBF's own policy from many starts: compiled on the CPU, in torch on a GPU."""
+"""Follow the paper's policy, the vertex that raises V fastest, from many starts: compiled, or in torch on a GPU."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from safegym.cbf import barriers
-from safegym.cbf.backups import LOWEST, Backup, Model, Rollouts, advance, compile_model, new_rollouts, update
+from safegym.cbf.backups import LIE, LOWEST, Backup, Certificate, Model, Rollouts, advance, new_rollouts, update
 from safegym.cbf.network import CBF
 from safegym.codegen import executors, integrator
 from safegym.codegen.integrator import Stepping
 from safegym.codegen.jit import copy, kernel
 from safegym.codegen.structs import Cube, Indices, Matrix, SingleMatrix, Vector
 from safegym.codegen.threads import over_rows
+from safegym.systems.plant import compile_plant
 
 MOST_CELLS = 2**22
 """The most rollout steps held in memory at once."""
@@ -37,7 +38,7 @@ def _roll_rows(
     least, value, mark = work.least, work.at.value, 0
     for row in going:
         copy(starts[row], work.x[row])
-    update(model, work, going, 1, False, True)
+    update(model, work, going, 1, False, LIE)
     copy(work.at.c, least)
     copy(work.at.c, lowest)
     for step in range(clearances.shape[1]):
@@ -70,11 +71,6 @@ class Trajectories(NamedTuple):
     """The states at the start of the marked periods, (N, marks, nx)."""
 
 
-def _is_the_filters(stepping: Stepping) -> bool:
-    """The paper's policy is the plain best vertex, judged after each Euler step. The filter's runs on RK4 periods."""
-    return stepping.method == "rk4"
-
-
 def roll_out(
     cbf: CBF,
     starts: Tensor,
@@ -92,8 +88,9 @@ def roll_out(
     """
     if starts.device.type != "cpu":
         return roll_out_in_torch(cbf, starts, stepping, steps, reserve, floor, marks)
-    as_filter = _is_the_filters(stepping)
-    model, backup = compile_model([cbf], stepping, [0.0 if as_filter else -np.inf]), Backup(LOWEST, reserve, as_filter)
+    plant = compile_plant(cbf.system.equations, stepping, -np.inf)
+    model = Model(cbf.system.control_set.compiled, (Certificate(plant, barriers.compile_barrier(cbf), (), np.inf),))
+    backup = Backup(LOWEST, reserve, damped=False)
     x, at = starts.double().contiguous().numpy(), np.array(marks, np.int64)
     results = *np.empty((2, len(x), steps), np.float32), np.empty((len(x), len(marks), x.shape[1]))
 
@@ -111,26 +108,17 @@ def roll_out_in_torch(
 ) -> Trajectories:
     """`roll_out` for any device. It never waits for the device, so rows at the floor are carried along."""
     controls, plant = cbf.system.control_set, cbf.system.functions("torch")
-    vertices, center = x.new_tensor(controls.reduced_vertices(reserve)), x.new_tensor(controls.vertices.mean(0))
-
-    def held(control: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        components, least = integrator.hold(plant, stepping, x.unbind(1), control.unbind(1))
-        end = executors.stack(components, least)
-        value, _, gains = cbf.lie(end)
-        return end, least, value, gains
-
+    vertices = x.new_tensor(controls.reduced_vertices(reserve))
     (clearances, values), marked = x.new_empty(2, len(x), steps), x.new_empty(len(x), len(marks), x.shape[1])
     start, gains = cbf.system.c(x), cbf.lie(x)[2]
     going = start > floor
     for step in range(steps):
         if step in marks:
             marked[:, marks.index(step)] = x
-        push = vertices[(gains @ vertices.T).argmax(1)] - center
-        before = gains * push
-        end, least, value, gains = held(center + push)
-        if _is_the_filters(stepping):
-            before, after = (part if controls.is_box else part.sum(1, keepdim=True) for part in (before, gains * push))
-            end, least, value, gains = held(center + push * torch.where(after < 0, before / (before - after), 1.0))
+        control = vertices[(gains @ vertices.T).argmax(1)]
+        components, least = integrator.hold(plant, stepping, x.unbind(1), control.unbind(1))
+        end = executors.stack(components, least)
+        value, _, gains = cbf.lie(end)
         least = torch.minimum(least, start) if step == 0 else least
         x = torch.where(going[:, None], end, x)
         going = going & (least > floor)

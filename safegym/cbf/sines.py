@@ -13,11 +13,11 @@ from safegym.codegen.jit import inlined, inner
 from safegym.codegen.lanes import WIDTH, load, rint, splat, store, total
 from safegym.codegen.structs import Indices, Matrix, SingleMatrix, SingleVector, Struct
 
-_GROUP = 8
+GROUP = 8
 """States that pass through the network together, so that each block of weights is fetched once for all of them."""
 _LINE = 16
 """The float32 values in a cache line. A vector load across two lines costs double."""
-UNROLL = 4
+_UNROLL = 4
 """Inputs taken at once, into separate sums, so that each multiply-add need not wait for the last."""
 
 
@@ -56,7 +56,7 @@ def compile_network(layers: Sequence[Layer]) -> Network:
     *hidden, (last_weight, last_bias) = [[part.astype(float) for part in layer] for layer in layers]
     forward: list[Any] = []
     backward: list[Any] = []
-    widths = [len(_padded(hidden[0][0][0], UNROLL))]
+    widths = [len(_padded(hidden[0][0][0], _UNROLL))]
     for weight, bias in hidden:
         # Phases are in turns, which makes their reduction to one period exact.
         turns = _padded(weight, WIDTH, WIDTH) / math.tau
@@ -67,6 +67,11 @@ def compile_network(layers: Sequence[Layer]) -> Network:
     weights = _aligned(len(packed))
     weights[:] = packed
     return Network(weights, np.array(widths, np.int64), len(last_bias), _in_lanes(widths[0]) + 2 * sum(widths[1:]))
+
+
+def padded_features(features: Sequence[Any]) -> list[Any]:
+    """Zero weights would not cancel a NaN that another network's features left in the padding."""
+    return [*features, *[0.0] * (-len(features) % _UNROLL)]
 
 
 def _in_lanes(count: int) -> int:
@@ -83,7 +88,7 @@ def new_signals(networks: Sequence[Network], rows: int) -> Signals:
     """Memory that serves any of the networks."""
     inputs, outputs = _in_lanes(max(one.widths[0] for one in networks)), max(one.outputs for one in networks)
     features, slopes = _aligned(2 * rows * inputs).reshape(2, rows, inputs)
-    work = _aligned(_GROUP * max(one.memory for one in networks))
+    work = _aligned(GROUP * max(one.memory for one in networks))
     return Signals(features, np.zeros((rows, outputs)), np.ones((rows, outputs)), slopes, work)
 
 
@@ -108,7 +113,7 @@ def _polynomial(k: tuple[float, ...], t: Any) -> Any:
 def _product(weights: Singles, at: int, work: Singles, source: int, count: int) -> Any:
     """One block of weights times work[source : source + count]."""
     a = b = c = d = splat(0.0)
-    for i in range(0, count, UNROLL):
+    for i in range(0, count, _UNROLL):
         row, j = at + i * WIDTH, np.uint64(source + i)
         a = a + load(weights, row) * splat(work[j])
         b = b + load(weights, row + WIDTH) * splat(work[j + np.uint64(1)])
@@ -157,8 +162,8 @@ def run(network: Network, signals: Signals, rows: Indices, with_slopes: bool) ->
     """From the features in `rows`, write the outputs and perhaps the slopes. No row's result depends on another."""
     weights, work, width = network.weights, signals.work, network.widths[len(network.widths) - 1]
     inputs = -(-network.widths[0] // WIDTH) * WIDTH
-    for first in range(0, len(rows), _GROUP):
-        members = min(_GROUP, len(rows) - first)
+    for first in range(0, len(rows), GROUP):
+        members = min(GROUP, len(rows) - first)
         for member in range(members):
             for block in range(0, inputs, WIDTH):
                 store(work, member * network.memory + block, load(signals.features[rows[first + member]], block))

@@ -1,6 +1,7 @@
 """The CBF file: safetensors, with one JSON header. It holds data only, so reading it runs no code."""
 
 import hashlib
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +14,9 @@ import safetensors.numpy
 
 from safegym.cbf import identity
 from safegym.cbf.coverage import require_cover
-from safegym.cbf.frozen import AnyCBF, FrozenCBF, Layer
+from safegym.cbf.frozen import AnyCBF, FrozenCBF, Layer, Policy, named_arrays
 from safegym.cbf.inputs import derive
+from safegym.cbf.rest import Rest
 from safegym.cbf.tuning import Tuning
 from safegym.codegen import executors
 from safegym.codegen.programs import Program
@@ -29,6 +31,7 @@ FORMAT_VERSION = 2
 MAX_BYTES = 256 * 2**20
 SHIPPED = Path(__file__).parent / "weights"
 _PLANT = "plant."
+Hidden = Annotated[list[pydantic.PositiveInt], pydantic.Field(min_length=1)]
 CBFSource = AnyCBF | str | os.PathLike[str]
 
 
@@ -40,34 +43,48 @@ class _Plant(pydantic.BaseModel):
     controls: list[dict[str, Any]]
 
 
+class _Policy(pydantic.BaseModel):
+    inputs: Program
+    hidden: Hidden
+    rest: Rest | None
+
+
 class _Header(pydantic.BaseModel, allow_inf_nan=False):
     plant: _Plant
-    hidden: Annotated[list[pydantic.PositiveInt], pydantic.Field(min_length=1)]
+    hidden: Hidden
     scale: Positive
     beta: Positive
     tuning: Tuning
     recipe: dict[str, Any]
     inputs: Program | None = None
     constraint: Program | None = None
-    """Version 1 has neither."""
+    policy: _Policy | None = None
+    """Version 1 has none of the last three."""
 
 
 def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
     return hashlib.sha256(header.encode() + b"".join(arrays[key].tobytes() for key in sorted(arrays))).hexdigest()
 
 
+def _hidden(layers: Sequence[Layer]) -> list[int]:
+    return [len(layer.bias) for layer in layers[:-1]]
+
+
 def write(cbf: FrozenCBF, path: str | os.PathLike[str]) -> None:
+    policy = cbf.policy
     header = _Header(
         plant=_Plant(**identity.describe(cbf.system)),
-        hidden=cbf.hidden,
+        hidden=_hidden(cbf.layers),
         scale=cbf.scale,
         beta=cbf.beta,
         tuning=cbf.tuning,
         recipe=cbf.recipe,
         inputs=cbf.inputs,
         constraint=Program.of([cbf.system.equations.c], cbf.system.equations.x),
+        policy=_Policy(inputs=policy.inputs, hidden=_hidden(policy.layers), rest=policy.rest) if policy else None,
     ).model_dump_json()
-    arrays = cbf.arrays() | {_PLANT + key: array for key, array in identity.fingerprint(cbf.system).items()}
+    arrays = cbf.arrays() | named_arrays("policy", policy.layers if policy else ())
+    arrays |= {_PLANT + key: array for key, array in identity.fingerprint(cbf.system).items()}
     metadata = {"format": "safegym-cbf", "version": str(FORMAT_VERSION), "header": header}
     metadata["sha256"] = _checksum(header, arrays)
     write_whole(Path(path).expanduser(), safetensors.numpy.save(arrays, metadata))
@@ -156,19 +173,26 @@ def read(
         system = _with_its_constraint(system, header)
     marks = {key.removeprefix(_PLANT): arrays.pop(key) for key in list(arrays) if key.startswith(_PLANT)}
     identity.require_match(header.plant.model_dump(), marks, system)
-    inputs = header.inputs or _inputs_of_version_1(path, system, marks)
+    inputs, size = header.inputs or _inputs_of_version_1(path, system, marks), len(system.states)
 
-    widths = [len(inputs.results), *header.hidden, 1]
-    shapes: dict[str, tuple[int, ...]] = {
-        f"layers.{i}.weight": (widths[i + 1], widths[i]) for i in range(len(widths) - 1)
-    }
-    shapes |= {f"layers.{i}.bias": (widths[i + 1],) for i in range(len(widths) - 1)}
-    if {key: array.shape for key, array in arrays.items()} != shapes or inputs.states != len(system.states):
-        raise ValueError(f"{path} holds weights that do not fit the network that its header describes")
+    def network(prefix: str, features: Program, hidden: list[int], outputs: int) -> tuple[Layer, ...]:
+        layers = []
+        for index, (before, after) in enumerate(itertools.pairwise([len(features.results), *hidden, outputs])):
+            layers.append(Layer(*(arrays.get(f"{prefix}.{index}.{name}", np.empty(0)) for name in Layer._fields)))
+            if [part.shape for part in layers[-1]] != [(after, before), (after,)] or features.states != size:
+                raise ValueError(f"{path} holds weights that do not fit the network that its header describes")
+        return tuple(layers)
+
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise ValueError(f"{path} holds weights that are not finite")
-    layers = tuple(Layer(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(len(widths) - 1))
-    return FrozenCBF(system, inputs, layers, header.scale, header.beta, header.tuning, header.recipe)
+    layers, policy = network("layers", inputs, header.hidden, 1), None
+    if stored := header.policy:
+        if stored.rest and (len(stored.rest.state), len(stored.rest.action)) != (size, len(system.controls)):
+            raise ValueError(f"{path} holds a rest point that does not fit its system")
+        policy = Policy(
+            stored.inputs, stored.rest, network("policy", stored.inputs, stored.hidden, len(system.controls))
+        )
+    return FrozenCBF(system, inputs, layers, header.scale, header.beta, header.tuning, header.recipe, policy)
 
 
 def _resolve(source: CBFSource, system: System | None, any_constraint: bool) -> AnyCBF:

@@ -1,6 +1,6 @@
 """The filter settings that a fit chooses in closed loop and stores with the CBF."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import pydantic
 
@@ -27,16 +27,23 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """The level of V that the QP steers by."""
     clearance: NonNegative
     """The least c that the check accepts."""
-    trust: NonNegative
-    """The level of V at which the check may end early..."""
-    dwell: NonNegative
-    """...once V has stayed above it for this many seconds."""
     certain: NonNegative
-    """The level of V at which it may end at once."""
-    floor: NonNegative | None = None
-    """If set, the check also refuses a rollout on which V is ever below this level."""
+    """The level of V at which the check may end early."""
     holds: bool | None = None
     """Whether the filter held in the fit's closed-loop test; None if it was not tested."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, stored: Any) -> Any:
+        """Its check could also end on a lower level, and could keep V above a floor, without which it is untested."""
+        if not isinstance(stored, dict) or "dwell" not in stored:
+            return stored
+        kept = {name: value for name, value in stored.items() if name not in ("trust", "dwell", "floor")}
+        if not stored.get("floor"):
+            return kept
+        # V is never above c, so the floor kept c above it too.
+        raised = {name: max(stored[name], stored["floor"]) for name in ("margin", "clearance")}
+        return kept | raised | {"certain": NEVER, "holds": None if stored.get("holds") else stored.get("holds")}
 
     def but(self, **changes: float | None) -> Self:
         """A copy with those of the changes that are not None."""
@@ -48,4 +55,4 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
     def untested(self) -> Self:
         """For other weights: nothing is known of the filter, and V vouches for no state."""
-        return self.model_copy(update={"holds": None, "trust": NEVER, "certain": NEVER})
+        return self.model_copy(update={"holds": None, "certain": NEVER})

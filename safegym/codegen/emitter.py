@@ -11,6 +11,8 @@ INTEGER = ir.IntType(64)
 
 def _operator(instruction: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
     def apply(self: "Value", other: Any) -> "Value":
+        if not isinstance(other, Value | int | float):
+            return NotImplemented
         operands = self.ir, self.emitter.lift(other)
         return Value(self.emitter, getattr(self.emitter.builder, instruction)(*operands[:: -1 if reflected else 1]))
 
@@ -62,6 +64,10 @@ class Emitter:
         for lane, scalar in enumerate(scalars):
             result = self.builder.insert_element(result, scalar, INTEGER(lane))
         return Value(self, result)
+
+    def splat(self, scalar: Any) -> Value:
+        first = self.vector([scalar]).ir
+        return Value(self, self.builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), self.width)(None)))
 
     def scalars(self, value: Any) -> list[Any]:
         return [self.builder.extract_element(self.lift(value), INTEGER(lane)) for lane in range(self.width)]

@@ -28,7 +28,7 @@ class _Printer(StrPrinter):
     """Every number as an exact float, and whole exponents stay whole."""
 
     def _print(self, expr: Any, **settings: Any) -> str:
-        if isinstance(expr, sympy.Number | sympy.NumberSymbol):
+        if isinstance(expr, sympy.Expr) and expr.is_number and not expr.has(primitives.Primitive):
             return repr(float(expr))
         return str(super()._print(expr, **settings))
 

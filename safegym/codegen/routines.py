@@ -49,15 +49,30 @@ class SingleTable(Table):
     item = ir.FloatType()
 
 
+class SharedTable(Table):
+    """An array argument of one row, which serves all."""
+
+    _taken = 0
+
+    def take(self, count: int) -> list[Value]:
+        """The next columns."""
+        self._taken += count
+        cells = (
+            self._emitter.builder.gep(self._rows[0], [INTEGER(column)])
+            for column in range(self._taken - count, self._taken)
+        )
+        return [self._emitter.splat(self._emitter.builder.load(cell)) for cell in cells]
+
+
 Routine = Callable[..., None]
-"""``routine(functions, *arguments)``, each argument annotated as a `Table`, a `SingleTable` or a float `Value`.
+"""``routine(functions, *arguments)``, each argument annotated as a kind of `Table` or a float `Value`.
 
 `functions` has what the source defines, the elementary functions, the integrators and the emitter's `loop`.
 """
 
 
 def _define(module: Any, name: str, source: str, routine: Routine) -> None:
-    kinds = [kind for kind in routine.__annotations__.values() if kind in (Table, SingleTable, Value)]
+    kinds = [kind for kind in routine.__annotations__.values() if kind in (Table, SingleTable, SharedTable, Value)]
     parts = [[ir.DoubleType()] if kind is Value else [_BYTE.as_pointer(), INTEGER] for kind in kinds]
     prototype = ir.FunctionType(ir.VoidType(), [INTEGER.as_pointer(), INTEGER, *(t for part in parts for t in part)])
     function = ir.Function(module, prototype, name)
@@ -81,7 +96,7 @@ def _define(module: Any, name: str, source: str, routine: Routine) -> None:
         places = (builder.select(builder.icmp_signed("<", place, last), place, last) for place in places)
         rows = [builder.load(builder.gep(indices, [place])) for place in places]
         arguments = [
-            emitter.vector([next(given)] * width) if kind is Value else kind(emitter, rows, next(given), next(given))
+            emitter.splat(next(given)) if kind is Value else kind(emitter, rows, next(given), next(given))
             for kind in kinds
         ]
         elementary = Elementary(emitter)

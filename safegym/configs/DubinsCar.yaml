@@ -1,6 +1,6 @@
-horizon: 5
-validation: {horizon: 5, step: 0.01}  # the paper's protocol
 plot: {at: {theta: 0}}
 
 when_maximal:
+  horizon: 5
+  validation: {horizon: 5, step: 0.01}  # the paper's protocol
   sharp: true

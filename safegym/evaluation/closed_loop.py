@@ -1,5 +1,7 @@
 """Run the real filter against hostile agents, on a plant that differs a little from its model."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,15 +11,39 @@ from safegym.arrays import Floats
 from safegym.codegen.integrator import Stepping
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterStatus
+from safegym.systems.equations import PROBES
 from safegym.systems.plant import compile_plant
+from safegym.systems.system import System
+
+MOST_UNSAFE = 0.002
+"""The share of steps that may be UNSAFE in a test that holds. The test's plant is not quite the model."""
+_CRUDEST = 0.02
+"""The error in c, as a share of its mean, that one period of that plant mostly stays within."""
+
+
+@functools.lru_cache(maxsize=64)
+def _euler(system: System, dt: float) -> Stepping:
+    """Eight steps for each of the model's, or more where those would make a stiff plant into quite another one."""
+    model, x = system.stepping(dt), system.region.spread(PROBES)
+    x = x[system.c(x) > 0]
+    controls, tolerance = system.vertices[np.arange(len(x)) % len(system.vertices)], _CRUDEST * system.c(x).mean()
+
+    def next_c(stepping: Stepping) -> Floats:
+        compile_plant(system.equations, stepping).hold(ends := x.copy(), controls)
+        return system.c(ends)
+
+    exact = next_c(model)
+    for factor in (8, 16, 32, 64):
+        euler = Stepping(dt, factor * model.substeps)
+        if np.mean((abs(next_c(euler) - exact) > tolerance) & (exact > 0)) <= 0.05 * np.mean(exact > 0):
+            break
+    return euler
 
 
 @dataclass(frozen=True)
 class Mismatch:
     """How the simulated plant departs from the model. It always integrates differently: by Euler."""
 
-    substeps: int = 8
-    """Euler steps for each of the model's RK4 substeps."""
     weakness: float = 0.0
     """The share of each control's distance from the control set's centre that the actuators lose."""
     noise: float = 0.0
@@ -26,6 +52,11 @@ class Mismatch:
     """Each control arrives one period late."""
     predicted: bool = False
     """With a delay, the filter is given the state that the control under way leads to."""
+
+    def hold(self, system: System, dt: float, states: Floats, controls: Floats) -> Floats:
+        """Advance the states in place, and return the least c on each way."""
+        plant = compile_plant(system.equations, _euler(system, dt))
+        return plant.hold(states, controls + self.weakness * (system.vertices.mean(0) - controls))
 
 
 @dataclass(frozen=True)
@@ -43,7 +74,17 @@ class ClosedLoop:
 
     @property
     def holds(self) -> bool:
-        return self.episodes > 0 and not any(self.violations.values())
+        return self.fault is None
+
+    @property
+    def fault(self) -> str | None:
+        if not self.episodes:
+            return "it admits no state"
+        if violated := [f"{count} under the agent {name!r}" for name, count in self.violations.items() if count]:
+            return f"there were violations, {', '.join(violated)}"
+        if self.unsafe_share > MOST_UNSAFE:
+            return f"{self.unsafe_share:.1%} of its steps were UNSAFE, so its backup loses states that it had admitted"
+        return None
 
 
 def run_episodes(
@@ -51,10 +92,7 @@ def run_episodes(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which episodes violated, and how many steps had each status. An episode ends where V's domain does."""
     system, x = safety.system, starts.copy()
-    region, relevant, center = system.region, system.equations.relevant, system.vertices.mean(0)
-    plant = compile_plant(
-        system.equations, Stepping(safety.dt, mismatch.substeps * system.stepping(safety.dt).substeps)
-    )
+    region, relevant = system.region, system.equations.relevant
     violated, counts, running = np.zeros(len(x), bool), np.zeros(len(FilterStatus), int), np.arange(len(x))
     pending = None
     for _ in range(steps):
@@ -73,7 +111,7 @@ def run_episodes(
             if is_first:
                 # The plant waits for its first control.
                 continue
-        least = plant.hold(state, control + mismatch.weakness * (center - control))
+        least = mismatch.hold(system, safety.dt, state, control)
         x[running], violated[running] = state, ~(least >= 0)
         inside = ((state >= region.exit_low) & (state <= region.exit_high))[:, relevant].all(1)
         running = running[(least >= 0) & inside]
@@ -90,11 +128,12 @@ def stress(
     *,
     steps: int = 200,
     give_up: bool = False,
+    on_agent: Callable[[], object] = lambda: None,
 ) -> ClosedLoop:
     """Run `episodes` for each hostile agent: a third from the edge of the admitted set, the rest from anywhere in it.
 
-    Each lasts `steps` periods, or the CBF's horizon if that is longer.
-    With `give_up`, the first agent to cause a violation is the last.
+    Each lasts `steps` periods, or up to five times as many if the CBF's horizon is longer. With `give_up`, the first
+    agent to cause a violation is the last. `on_agent` is called after each.
     """
     system, cbf = safety.system, safety.cbf
     candidates = system.region.sample(max(10_000, 30 * episodes), rng)
@@ -107,9 +146,11 @@ def stress(
     passing = np.mean(safety(some, random_controls(system, len(some), rng)).status == FilterStatus.PASSED)
 
     horizon = round(cbf.tuning.horizon / safety.dt)
-    runs = {}
-    for name, agent in hostile_agents(cbf, rng, horizon / 4).items():
-        runs[name] = run_episodes(safety, agent, starts, max(steps, horizon), mismatch or Mismatch(), rng)
+    is_finite = cbf.recipe.get("promise") == "horizon"
+    runs, length = {}, horizon if is_finite else max(steps, min(horizon, 5 * steps))
+    for name, agent in hostile_agents(cbf, rng, min(horizon, steps) / 4).items():
+        runs[name] = run_episodes(safety, agent, starts, length, mismatch or Mismatch(), rng)
+        on_agent()
         if give_up and runs[name][0].any():
             break
     counts = np.sum([counts for _, counts in runs.values()], 0)
@@ -119,5 +160,6 @@ def stress(
         admitted_volume=len(admitted) / len(candidates),
         passing_share=float(passing),
         backup_share=float(counts[FilterStatus.BACKUP :].sum() / counts.sum()),
-        unsafe_share=float(counts[FilterStatus.UNSAFE] / counts.sum()),
+        # A promise for a limited time must run out.
+        unsafe_share=0.0 if is_finite else float(counts[FilterStatus.UNSAFE] / counts.sum()),
     )

@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from safegym.cbf.network import CBF
-from safegym.cbf.rollouts import stays_safe, values
+from safegym.cbf.rollouts import values
 from safegym.evaluation.ground_truth import SafeSet
 from safegym.evaluation.settings import Plot
-from safegym.evaluation.validation import protocol
+from safegym.evaluation.validation import is_kept_safe
 from safegym.files import replacing
 from safegym.systems.system import System
 
@@ -55,8 +55,7 @@ def draw_slice(axes: Axes, cbf: CBF, plot: Plot | None = None, truth: SafeSet | 
     x[:, up], x[:, across] = grid[1].ravel(), grid[0].ravel()
     states = torch.tensor(region.normalised(x), dtype=torch.float32, device=next(cbf.parameters()).device)
 
-    stepping, horizon, _ = protocol(cbf)
-    value, validated = values(cbf, states).cpu().numpy(), stays_safe(cbf, states, stepping, horizon).cpu().numpy()
+    value, validated = values(cbf, states).cpu().numpy(), is_kept_safe(cbf, states).cpu().numpy()
     top = max(value.max(), 0.1 * cbf.scale)
     image = axes.pcolormesh(*grid, value.reshape(side, side), cmap="RdBu", norm=TwoSlopeNorm(0, -1.3 * top, 1.3 * top))
     fields = system.c(x), None if truth is None else truth(x) - 0.5, value, validated - 0.5

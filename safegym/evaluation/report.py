@@ -23,7 +23,10 @@ def measure(
     if truth is not None:
         metrics["iou"] = iou(cbf, truth)
     if closed_loop is not None:
-        metrics["closed_loop"] = dataclasses.asdict(closed_loop) | {"holds": closed_loop.holds}
+        metrics["closed_loop"] = dataclasses.asdict(closed_loop) | {
+            "holds": closed_loop.holds,
+            "fault": closed_loop.fault,
+        }
     return metrics
 
 
@@ -43,4 +46,5 @@ def summary(metrics: dict[str, Any]) -> str:
             f"in {loop['episodes']} hostile episodes; admits {loop['admitted_volume']:.1%} of the domain, passes "
             f"{loop['passing_share']:.0%} of random controls, ran its backup on {loop['backup_share']:.1%} of steps"
         )
+        lines += [f"the cause: {loop['fault']}"] if loop.get("fault") else []
     return "\n".join(lines)

@@ -1,7 +1,8 @@
 """The sections of a recipe that say how its CBF is measured and drawn."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
+import pydantic
 from pydantic import Field
 
 from safegym.systems.quantities import Count, Number, Seconds, Section
@@ -14,10 +15,14 @@ class Validation(Section, frozen=True):
     step: Seconds | None = None
     samples: Annotated[Count, Field(le=10**6)] = 10_000
     """Rollouts from the predicted set; a quarter as many start outside it."""
-    episodes: Annotated[Count, Field(le=10**5)] = 100
+    episodes: Annotated[Count, Field(le=10**5)] = 200
     """Closed-loop episodes for each hostile agent."""
-    floor: bool = True
-    """Whether the filter may, as a last resort, give up the states where V is low."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, given: Any) -> Any:
+        """Its recipes say whether the filter may keep a floor on V, which no filter needs now."""
+        return {key: value for key, value in given.items() if key != "floor"} if isinstance(given, dict) else given
 
 
 class Plot(Section, frozen=True):

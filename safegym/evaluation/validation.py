@@ -1,15 +1,18 @@
-"""The paper's validation protocol: sample both predicted classes, and follow the CBF's own policy from each."""
+"""The paper's validation protocol: sample both predicted classes, and follow the CBF's policy from each."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.special
 import torch
+from torch import Tensor
 
 from safegym.cbf.network import CBF
 from safegym.cbf.rollouts import stays_safe, values
 from safegym.codegen.integrator import Stepping
 from safegym.evaluation.settings import Validation
+from safegym.filters.assembly import rollout_check
+from safegym.filters.decision import admitted
 
 CONFIDENCE = 0.99
 _VOLUME_SAMPLES, _MOST_SAMPLES = 400_000, 8_000_000
@@ -37,15 +40,22 @@ def protocol(cbf: CBF) -> tuple[Stepping, float, int]:
     return Stepping(stated.step or cbf.tuning.dt / 4), stated.horizon or cbf.tuning.horizon, stated.samples
 
 
+def is_kept_safe(cbf: CBF, x: Tensor, reserve: float | None = None) -> Tensor:
+    """Whether c stays positive from each state: under the paper's policy for a maximal CBF, else under the filter's."""
+    if cbf.recipe.get("maximal"):
+        return stays_safe(cbf, x, *protocol(cbf)[:2])
+    states = x.cpu().double().contiguous().numpy()
+    return torch.from_numpy(admitted(rollout_check(cbf.frozen(), clearance=0.0, reserve=reserve), states)).to(x.device)
+
+
 def rate_bound(failures: int, trials: int, confidence: float = CONFIDENCE) -> float:
     """The Clopper–Pearson upper bound on a rate."""
     return 1.0 if failures >= trials else float(scipy.special.betaincinv(failures + 1, trials - failures, confidence))
 
 
 def validate(cbf: CBF, rng: np.random.Generator, samples: int | None = None) -> Metrics:
-    """Roll out `samples` predicted-safe and a quarter as many predicted-unsafe states, by Euler steps."""
-    stepping, horizon, usual = protocol(cbf)
-    samples = samples or usual
+    """Roll out `samples` predicted-safe and a quarter as many predicted-unsafe states."""
+    samples = samples or protocol(cbf)[2]
     weights = next(cbf.parameters())
     safe = unsafe = weights.new_empty(0, len(cbf.system.states))
     drawn = inside = 0
@@ -54,11 +64,11 @@ def validate(cbf: CBF, rng: np.random.Generator, samples: int | None = None) -> 
         predicted = values(cbf, x) > 0
         drawn, inside = drawn + len(x), inside + int(predicted.sum())
         safe, unsafe = torch.cat([safe, x[predicted]])[:samples], torch.cat([unsafe, x[~predicted]])[: -(-samples // 4)]
-    failures = int((~stays_safe(cbf, safe, stepping, horizon)).sum())
+    failures = int((~is_kept_safe(cbf, safe)).sum())
     false_safe = failures / max(1, len(safe))
     return Metrics(
         false_safe_rate=false_safe,
-        false_unsafe_rate=int(stays_safe(cbf, unsafe, stepping, horizon).sum()) / max(1, len(unsafe)),
+        false_unsafe_rate=int(is_kept_safe(cbf, unsafe).sum()) / max(1, len(unsafe)),
         effective_volume=inside / drawn * (1 - false_safe),
         false_safe_bound=rate_bound(failures, len(safe)),
         rollouts=len(safe),

@@ -1,73 +1,113 @@
 """Put a filter together from CBFs, for one control period."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from safegym.cbf.backups import LOWEST, Backup, compile_model
-from safegym.cbf.frozen import AnyCBF
-from safegym.cbf.tuning import Tuning
+from safegym.cbf.backups import LOWEST, Backup, Certificate, Model
+from safegym.cbf.barriers import compile_barrier
+from safegym.cbf.frozen import FrozenCBF
+from safegym.cbf.laws import compile_law
+from safegym.cbf.rest import certified
+from safegym.cbf.tuning import NEVER, Tuning
+from safegym.codegen.integrator import Stepping
 from safegym.filters.check import Check, Plan, Requirement
-from safegym.filters.decision import EFFORT, ESCAPE, FALLBACK, PROPOSAL, Attempt, Filter
+from safegym.filters.decision import FALLBACK, PROPOSAL, RESCUE, REVISION, Attempt, Filter
+from safegym.systems.plant import compile_plant
 from safegym.systems.system import System
 
 MAX_STEPS = 20_000
 """The longest rollout that one check may need."""
-ESCAPES = 16
-"""The vertices that a best effort tries, which bounds its latency."""
-PUSH_PERIODS = 4
-"""The length of a brief push off a ridge of V."""
+_REVISIONS = 2
+_PUSHES = 16
+"""The vertices that a rescue tries, which bounds its latency."""
+_PUSH_PERIODS = 4
+_RESCUE_SHARE = 0.5
+"""Of the clearance. Model error that takes the plant just out of the admitted set is not yet an emergency."""
+
+
+def proposal_reserve(reserve: float) -> float:
+    """What a learned backup leaves unused behind a proposed control: its reserve, taken twice."""
+    return 1 - (1 - reserve) ** 2
 
 
 def is_longer(dt: float, tuning: Tuning) -> bool:
     return dt > 1.001 * tuning.dt
 
 
-def _periods(seconds: float, dt: float) -> int:
-    return math.ceil(seconds / dt - 1e-9)
-
-
 def _requirement(system: System, tuning: Tuning, dt: float) -> Requirement:
     region, relevant = system.region, system.equations.relevant
     domain = np.outer([-np.inf, np.inf], np.ones(len(region.low)))
     domain[:, relevant] = region.exit_low[relevant], region.exit_high[relevant]
-    # V vouches only for a backup that acts as often as in training.
-    trust = math.inf if is_longer(dt, tuning) else tuning.trust
-    floor = -math.inf if tuning.floor is None else tuning.floor
     # An inequality that asks for more than V's whole margin in one period overshoots.
     alpha = min(tuning.alpha, max(0.5, tuning.alpha * tuning.dt) / dt)
-    dwell = _periods(tuning.dwell, dt)
-    return Requirement(alpha, tuning.margin, tuning.clearance, floor, trust, dwell, tuning.certain, domain)
+    return Requirement(alpha, tuning.margin, tuning.clearance, domain)
 
 
-def _attempts(system: System, tunings: Sequence[Tuning], steps: int) -> tuple[Attempt, ...]:
-    reserve, nothing = max(tuning.reserve for tuning in tunings), np.empty(0)
-    usual, strongest = Backup(LOWEST, reserve, True), Backup(LOWEST, 0.0, True)
-    backups = [usual, *(Backup(index, reserve, True) for index in range(len(tunings)) if len(tunings) > 1)]
-    attempts = [Attempt(PROPOSAL, Plan(backup, 1), nothing) for backup in backups]
-    attempts += [Attempt(FALLBACK, Plan(backup, 0), nothing) for backup in backups]
-    attempts += [Attempt(EFFORT, Plan(backup, 0), nothing) for backup in (strongest, *backups)]
-    # A vertex is held briefly, since model error leaves the plant next to states that the backup can save; or
-    # throughout, since V is least accurate far outside its set.
-    vertices = system.control_set.spread_vertices(ESCAPES)
-    plans = [Plan(usual, periods) for periods in (1, PUSH_PERIODS, steps)]
-    return (*attempts, *(Attempt(ESCAPE, plan, vertex) for plan in plans for vertex in vertices))
+def _certificate(cbf: FrozenCBF, tuning: Tuning, stepping: Stepping) -> Certificate:
+    policy, equations, dt = cbf.policy, cbf.system.equations, stepping.period
+    if policy and policy.rest and not math.isclose(dt, policy.rest.period):
+        if (rest := certified(cbf.system, policy.rest, dt)) is None:
+            raise ValueError(
+                f"dt={dt:g} s is too long for this CBF, which was fitted for {tuning.dt:g} s: its backup cannot hold "
+                f"the plant at rest then. Use a shorter period, or fit with dt={dt:g}."
+            )
+        policy = dataclasses.replace(policy, rest=rest)
+    laws = (compile_law(equations, policy, tuning.clearance),) if policy else ()
+    # V vouches only for a backup that acts as often as in training.
+    level = math.inf if is_longer(dt, tuning) else tuning.certain
+    return Certificate(compile_plant(equations, stepping, tuning.clearance), compile_barrier(cbf), laws, level)
 
 
-def assemble(cbfs: Sequence[AnyCBF], tunings: Sequence[Tuning], dt: float, verify: bool) -> Filter:
+def pushes(system: System, backup: Backup, kind: int, share: float) -> list[Attempt]:
+    """Hold a vertex briefly, which takes the plant off a ridge where a smooth backup cannot choose a side.
+
+    Every length is tried, so that what is left of a push after its first period is an attempt too.
+    """
+    plans = [Plan(backup, periods, share, False) for periods in range(1, _PUSH_PERIODS + 1)]
+    return [Attempt(kind, plan, vertex) for plan in plans for vertex in system.control_set.spread_vertices(_PUSHES)]
+
+
+def _attempts(system: System, cbfs: Sequence[Certificate], reserve: float, steps: int) -> tuple[Attempt, ...]:
+    nothing, damped = np.empty(0), not all(cbf.laws for cbf in cbfs)
+    backups = [Backup(leader, reserve, damped) for leader in (LOWEST, *(range(len(cbfs)) if len(cbfs) > 1 else ()))]
+    usual, strongest = backups[0], Backup(LOWEST, 0.0, damped)
+    # An agent may lead only where a weaker backup still passes, or the least error would carry the plant over the edge.
+    weaker = backups if damped else [dataclasses.replace(one, reserve=proposal_reserve(reserve)) for one in backups]
+    # Far outside the admitted set a backup has learned little, and one vertex throughout may do better.
+    throughout = Plan(usual, steps, _RESCUE_SHARE, True)
+    return (
+        *(Attempt(PROPOSAL, Plan(backup, 1, 1.0, False), nothing) for backup in weaker),
+        *[Attempt(REVISION, Plan(weaker[0], 1, 1.0, False), nothing)] * _REVISIONS,
+        *(Attempt(FALLBACK, Plan(backup, 0, 1.0, False), nothing) for backup in dict.fromkeys(backups + weaker)),
+        Attempt(RESCUE, Plan(strongest, 0, _RESCUE_SHARE, True), nothing),
+        *pushes(system, usual, RESCUE, _RESCUE_SHARE),
+        *(Attempt(RESCUE, throughout, vertex) for vertex in system.control_set.spread_vertices(_PUSHES)),
+    )
+
+
+def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, verify: bool) -> Filter:
     system, horizon = cbfs[0].system, max(tuning.horizon for tuning in tunings)
-    steps = _periods(horizon, dt)
+    steps = math.ceil(horizon / dt - 1e-9)
     if verify and steps > MAX_STEPS:
         raise ValueError(
             f"dt={dt:g} s is too short: the check would look {steps} periods ahead. Run the filter every "
             f"{horizon / MAX_STEPS:g} s or more, ideally every {tunings[0].dt:g} s, and hold its control."
         )
     stepping = max(cbf.system.stepping(dt) for cbf in cbfs)
-    model = compile_model(cbfs, stepping, [tuning.clearance for tuning in tunings])
+    # The plain QP has no use for a backup.
+    used = cbfs if verify else [dataclasses.replace(cbf, policy=None) for cbf in cbfs]
+    certificates = tuple(_certificate(cbf, tuning, stepping) for cbf, tuning in zip(used, tunings, strict=True))
     requirements = tuple(_requirement(cbf.system, tuning, dt) for cbf, tuning in zip(cbfs, tunings, strict=True))
     return Filter(
-        check=Check(model, requirements, steps),
-        attempts=_attempts(system, tunings, steps) if verify else (),
+        check=Check(Model(system.control_set.compiled, certificates), requirements, steps),
+        attempts=_attempts(system, certificates, max(tuning.reserve for tuning in tunings), steps) if verify else (),
         quaternion=np.array(system.region.quaternion, np.int64),
     )
+
+
+def rollout_check(cbf: FrozenCBF, **changes: float | None) -> Filter:
+    """A CBF's own filter with V vouching for nothing: it admits the states that its backup truly keeps safe."""
+    return assemble([cbf], [cbf.tuning.but(certain=NEVER, **changes)], cbf.tuning.dt, True)

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from safegym.cbf.backups import LOWEST, Backup, Model, Rollouts, advance, lowest_member, update
-from safegym.cbf.barriers import Evaluation
+from safegym.cbf.backups import GUIDANCE, NOTHING, Backup, Model, Rollouts, advance, choose_leader, update
+from safegym.cbf.laws import DEPTH
 from safegym.codegen.jit import copy, inlined, inner
 from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector, Verdicts
-from safegym.systems.projection import dot, extreme_point
 
 _VIOLATION_WEIGHT = 1e3
 """In a plan's loss, the depth of a violation counts this many times as much as clearance given up."""
@@ -15,15 +14,11 @@ _DISCOUNT = 12.0
 
 
 class Requirement(Struct):
-    """What one barrier asks of a control and of a rollout. See `Tuning`; times are in periods."""
+    """What one barrier asks of a control and of a rollout. See `Tuning`."""
 
     alpha: float
     margin: float
     clearance: float
-    floor: float
-    trust: float
-    dwell: int
-    certain: float
     domain: Matrix
     """The low and the high bound of each state, between which V was trained."""
 
@@ -33,6 +28,10 @@ class Plan(Struct):
 
     backup: Backup
     periods: int
+    share: float
+    """Of the clearance, what must be left for the plan to pass."""
+    may_violate: bool
+    """Whether it is followed beyond a violation, to compare how bad that is."""
 
 
 class Check(Struct):
@@ -53,9 +52,6 @@ class Trials(Struct):
     loss: Vector
     """The clearance that it gave up."""
     passes: Verdicts
-    violates: Verdicts
-    streaks: Indices
-    """For each member, the periods for which V has been trusted."""
     going: Indices
 
 
@@ -67,79 +63,94 @@ def is_inside(domain: Matrix, x: Vector) -> bool:
     return inside
 
 
-@inlined
-def inequality_offset(wanted: Requirement, at: Evaluation, row: int) -> float:
-    """The b of the CBF inequality L_gV·u + b ≥ 0, which is L_fV + alpha·(V − margin)."""
-    return at.lie[row, at.lie.shape[1] - 1] + wanted.alpha * (at.value[row] - wanted.margin)
-
-
 @inner
-def place(check: Check, work: Rollouts, states: Cube, chosen: Indices, evaluates: bool) -> int:
+def place(check: Check, work: Rollouts, states: Cube, chosen: Indices, wanted: int) -> int:
     """Start the chosen rollouts at their states (rollouts, obstacles, nx), and return the members of each."""
-    barriers = len(check.model.barriers)
+    barriers = len(check.model.cbfs)
     members = states.shape[1] * barriers
     for rollout in chosen:
         for obstacle in range(states.shape[1]):
             for index in range(barriers):
                 copy(states[rollout, obstacle], work.x[rollout * members + obstacle * barriers + index])
-    if evaluates:
-        update(check.model, work, chosen, members, False, True)
+    update(check.model, work, chosen, members, False, wanted)
     return members
 
 
 @inlined
-def _goes_on(check: Check, trials: Trials, rollout: int, members: int, least: Vector, step: int, periods: int) -> bool:
-    """Judge a rollout after `step` periods of its backup. `step` is negative during the `periods` before that."""
-    work, shortfall, has_ended, ends_well, index = trials.rollouts, 0.0, step >= 0, True, 0
-    controls, leader = check.model.controls, lowest_member(check.model, LOWEST, work, rollout, members)
+def _is_terminal(check: Check, work: Rollouts, rollout: int, members: int, is_held: bool, is_last: bool) -> bool:
+    """Whether the backups need be followed no further, since every member is known to stay safe."""
+    led, is_one = work.previous_value[work.leaders[rollout]], True
+    for row in range(rollout * members, (rollout + 1) * members if members > 1 else 0):
+        is_one &= work.previous_value[row] == led
+    is_terminal, index = True, 0
     for row in range(rollout * members, (rollout + 1) * members):
-        wanted, index = check.requirements[index], index + 1 if index + 1 < len(check.requirements) else 0
-        if not least[row] >= wanted.clearance:
-            shortfall += wanted.clearance - least[row] - _VIOLATION_WEIGHT * min(least[row], 0.0)
-            trials.violates[rollout] |= not least[row] >= 0
-        if step >= 0:
-            value, inside = work.at.value[row], is_inside(wanted.domain, work.x[row])
-            trials.passes[rollout] &= value >= wanted.floor
-            is_trusted = inside and value >= wanted.trust
-            # Each V vouches only for its own best vertex, so the lowest one's must do for the others too.
-            if is_trusted and value != work.at.value[leader]:
-                vertex = controls.vertices[extreme_point(controls, work.at.lie[leader])]
-                is_trusted = dot(vertex, work.at.lie[row]) + inequality_offset(wanted, work.at, row) >= 0
-            trials.streaks[row] = trials.streaks[row] + 1 if is_trusted else 0
-            has_ended &= trials.streaks[row] > (wanted.dwell if value < wanted.certain else 0)
-            ends_well &= value > 0 or not inside
-    if shortfall != 0:
-        trials.passes[rollout] = False
-        # The start is the same for every plan, so it is no plan's loss.
-        if step + periods:
-            trials.loss[rollout] += shortfall * np.exp(-_DISCOUNT * (step + periods) / check.steps)
-    elif has_ended:
-        return False
-    if step + max(periods - 1, 0) == check.steps:
-        trials.passes[rollout] &= ends_well
-        return False
-    return trials.passes[rollout] or trials.loss[rollout] < trials.budget[rollout]
+        cbf, wanted, value = check.model.cbfs[index], check.requirements[index], work.at.value[row]
+        is_known = value >= cbf.level and is_inside(wanted.domain, work.x[row])
+        # Each V vouches only for its own backup, so under any other control it must have fared well.
+        if not is_one and (is_held or work.previous_value[row] != led):
+            is_known &= value - cbf.level >= (1 - wanted.alpha * cbf.plant.period) * (
+                work.previous_value[row] - cbf.level
+            )
+        if len(cbf.laws):
+            is_known |= work.sensed[row, DEPTH] >= 1 if cbf.laws[0].can_rest else is_last
+        elif is_last:
+            is_known |= value > 0 or not is_inside(wanted.domain, work.x[row])
+        is_terminal &= is_known
+        index = index + 1 if index + 1 < len(check.requirements) else 0
+    return is_terminal
+
+
+@inlined
+def _keeps_clear(check: Check, plan: Plan, trials: Trials, rollout: int, members: int, elapsed: int) -> bool:
+    """Add what the last period lost to the rollout's account, and say whether it lost nothing."""
+    shortfall, index = 0.0, 0
+    for row in range(rollout * members, (rollout + 1) * members):
+        clearance = check.requirements[index].clearance
+        least = trials.rollouts.least[row] if elapsed else trials.rollouts.at.c[row]
+        if not least >= clearance:
+            shortfall += clearance - least - _VIOLATION_WEIGHT * min(least, 0.0)
+            trials.passes[rollout] &= least >= plan.share * clearance
+            shortfall += 0.0 if least >= 0 or plan.may_violate else np.inf
+        index = index + 1 if index + 1 < len(check.requirements) else 0
+    # The start is the same for every plan, so it is no plan's loss.
+    if shortfall == np.inf or (shortfall != 0 and elapsed):
+        trials.loss[rollout] += shortfall * np.exp(-_DISCOUNT * elapsed / check.steps)
+    return shortfall == 0
 
 
 @inner
 def follow(check: Check, plan: Plan, trials: Trials, states: Cube, chosen: Indices) -> None:
-    """Follow the plan from the chosen states, and note for each whether it passes, and what it loses."""
+    """Follow the plan from the chosen states. Note for each its first control, whether it passes, and what it loses."""
     model, work, going = check.model, trials.rollouts, trials.going[: len(chosen)]
-    members = place(check, work, states, chosen, plan.periods == 0)
+    members = place(
+        check, work, states, chosen, NOTHING if plan.periods and states.shape[1] * len(model.cbfs) == 1 else GUIDANCE
+    )
     copy(chosen, going)
     for rollout in chosen:
-        trials.passes[rollout], trials.violates[rollout], trials.loss[rollout] = True, False, 0.0
+        trials.passes[rollout], trials.loss[rollout] = True, 0.0
+        choose_leader(model, plan.backup, work, rollout, members)
         for row in range(rollout * members, (rollout + 1) * members):
-            trials.streaks[row] = 0
             copy(trials.held[rollout], work.control[row])
-    for step in range(min(1 - plan.periods, 0), check.steps + 1):
-        if step > 0:
+    # A state that one period of a control has led to gets as long as any other.
+    last = check.steps + min(plan.periods, 1)
+    for elapsed in range(min(plan.periods, 1), last + 1):
+        if elapsed > plan.periods:
             advance(model, plan.backup, work, going, members)
-        elif plan.periods:
-            update(model, work, going, members, True, step == 0)
-        count, least = 0, work.least if step or plan.periods else work.at.c
+        elif elapsed:
+            update(model, work, going, members, True, GUIDANCE if elapsed == plan.periods else NOTHING)
+        count, may_end = 0, elapsed >= max(plan.periods, 1)
         for rollout in going:
-            if _goes_on(check, trials, rollout, members, least, step, plan.periods):
+            if elapsed == 1 and not plan.periods:
+                copy(work.control[rollout * members], trials.held[rollout])
+            is_clear = _keeps_clear(check, plan, trials, rollout, members, elapsed)
+            if (
+                is_clear
+                and may_end
+                and _is_terminal(check, work, rollout, members, elapsed == plan.periods, elapsed == last)
+            ):
+                continue
+            trials.passes[rollout] &= elapsed < last
+            if trials.passes[rollout] or trials.loss[rollout] < trials.budget[rollout]:
                 going[count], count = rollout, count + 1
         if not count:
             return

@@ -3,23 +3,24 @@
 import numpy as np
 
 from safegym.arrays import Flags, Floats
-from safegym.cbf.backups import advance, new_rollouts
+from safegym.cbf.backups import LIE, NOTHING, new_rollouts, update
 from safegym.codegen.jit import copy, inlined, inner, kernel
-from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector, Verdicts
-from safegym.filters.check import Check, Plan, Trials, follow, inequality_offset, is_inside, place
+from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector
+from safegym.codegen.threads import over_rows
+from safegym.filters.check import Check, Plan, Trials, follow, is_inside, place
 from safegym.filters.status import FilterStatus
-from safegym.systems.projection import Problem, new_problem, project
+from safegym.systems.projection import Problem, dot, new_problem, project
 
 PASSED, CORRECTED, BACKUP, UNSAFE = map(int, FilterStatus)
-PROPOSAL, FALLBACK, EFFORT, ESCAPE = range(4)
-"""What an attempt tries: the QP's control; a backup's own; and, once none passes, what loses least."""
+PROPOSAL, REVISION, FALLBACK, RESCUE = range(4)
+"""What an attempt tries: the QP's control; a revision of it; what admits a state; and what may save any other."""
 
 
 class Attempt(Struct):
     kind: int
     plan: Plan
     vertex: Vector
-    """The control that an escape holds."""
+    """The control that the plan holds at first, unless that is the QP's."""
 
 
 class Filter(Struct):
@@ -35,17 +36,17 @@ class Workspace(Struct):
     every: Indices
     waiting: Indices
     """The rows that are still to be decided."""
-    in_danger: Verdicts
-    """Whether the best effort so far violates."""
+    least_loss: Vector
+    """Of any rescue so far."""
 
 
 def new_workspace(core: Filter, rows: int) -> Workspace:
     """Memory for one thread, with `rows` for all members of the rollouts that it follows at once."""
     model = core.check.model
     rollouts = new_rollouts(model, rows, core.check.requirements[0].domain.shape[1])
-    flags, numbers, indices = np.zeros((3, rows), bool), np.zeros((2, rows)), np.arange(rows)[None].repeat(4, 0)
-    trials = Trials(rollouts, np.zeros_like(rollouts.control), *numbers, *flags[:2], *indices[:2])
-    return Workspace(trials, new_problem(model.controls, rows), indices[2], indices[3], flags[2])
+    numbers, indices = np.zeros((3, rows)), np.arange(rows)[None].repeat(3, 0)
+    trials = Trials(rollouts, np.zeros_like(rollouts.control), numbers[0], numbers[1], np.zeros(rows, bool), indices[0])
+    return Workspace(trials, new_problem(model.controls, rows), indices[1], indices[2], numbers[2])
 
 
 @inlined
@@ -65,13 +66,16 @@ def _is_valid(quaternion: Indices, states: Matrix, wanted: Vector) -> bool:
 
 @inner
 def _enter_rows(core: Filter, work: Workspace, rollout: int, members: int) -> tuple[float, bool]:
-    """Write the CBF inequality of each member. Return the least V, and whether the plain QP admits the state."""
+    """Write each member's CBF inequality, L_gV·u + L_fV + alpha·(V − margin) ≥ 0.
+
+    Return the least V, and whether the plain QP admits the state.
+    """
     rollouts, inequalities, lowest, in_set, index = work.trials.rollouts, work.problem.inequalities, np.inf, True, 0
     for member in range(members):
         row = rollout * members + member
         value, wanted = rollouts.at.value[row], core.check.requirements[index]
         copy(rollouts.at.lie[row], inequalities[member])
-        inequalities[member, inequalities.shape[1] - 1] = inequality_offset(wanted, rollouts.at, row)
+        inequalities[member, inequalities.shape[1] - 1] += wanted.alpha * (value - wanted.margin)
         in_set &= value > 0 and is_inside(wanted.domain, rollouts.x[row])
         lowest, index = (
             lowest if lowest < value else value,
@@ -81,66 +85,54 @@ def _enter_rows(core: Filter, work: Workspace, rollout: int, members: int) -> tu
 
 
 @inlined
-def _first_controls(check: Check, plan: Plan, trials: Trials, states: Cube, chosen: Indices) -> None:
-    """Note the control that the plan's backup starts with."""
-    limits, members = check.model.controls.limits, place(check, trials.rollouts, states, chosen, True)
-    advance(check.model, plan.backup, trials.rollouts, chosen, members)
-    for row in chosen:
-        for j in range(limits.shape[1]):
-            trials.held[row, j] = min(max(trials.rollouts.control[row * members, j], limits[0, j]), limits[1, j])
+def _revise(check: Check, work: Workspace, states: Cube, chosen: Indices, controls: Matrix, outcomes: Matrix) -> None:
+    """Take a Newton step on each control, so that V after a whole period is at its margin, or at least no lower.
+
+    The CBF inequality sees only the slope of V now, and a strong actuator goes far beyond that in one period.
+    """
+    rollouts, inequalities, count = work.trials.rollouts, work.problem.inequalities, controls.shape[1]
+    members = place(check, rollouts, states, chosen, NOTHING)
+    for rollout in chosen:
+        for member in range(members):
+            copy(controls[rollout], rollouts.control[rollout * members + member])
+    update(check.model, rollouts, chosen, members, True, LIE)
+    for rollout in chosen:
+        for member in range(members):
+            row, wanted = rollout * members + member, check.requirements[member % len(check.requirements)]
+            surplus = (rollouts.at.value[row] - min(outcomes[rollout, 1], wanted.margin)) / check.model.cbfs[
+                0
+            ].plant.period
+            copy(rollouts.at.lie[row], inequalities[member])
+            inequalities[member, count] = surplus - dot(controls[rollout], inequalities[member])
+        project(check.model.controls, work.problem, members, controls[rollout])
 
 
 @inlined
 def _verify(core: Filter, work: Workspace, states: Cube, controls: Matrix, outcomes: Matrix) -> None:
-    """Keep each proposed control that passes the check. Replace the others, and mark them BACKUP or UNSAFE."""
-    trials, waiting, is_scoring = work.trials, work.waiting[: len(states)], False
+    """Give each row the control of the first attempt that passes, or else of the one that loses least."""
+    trials, waiting, limits = work.trials, work.waiting[: len(states)], core.check.model.controls.limits
     for row in range(len(states)):
-        waiting[row], trials.budget[row], work.in_danger[row] = row, 0.0, True
-        copy(controls[row], trials.held[row])
+        waiting[row], outcomes[row, 0], work.least_loss[row] = row, UNSAFE, np.inf
     for attempt in core.attempts:
-        count = 0
+        if not len(waiting) or (controls.shape[1] == 0 and attempt.kind != FALLBACK):
+            continue
+        if attempt.kind == REVISION:
+            _revise(core.check, work, states, waiting, controls, outcomes)
         for row in waiting:
-            if attempt.kind >= EFFORT and not is_scoring:
-                outcomes[row, 0], trials.budget[row] = UNSAFE, np.inf
-            if attempt.kind == ESCAPE:
-                copy(attempt.vertex, trials.held[row])
-            # Escapes compete only where every backup violates.
-            if attempt.kind != ESCAPE or work.in_danger[row]:
-                waiting[count], count = row, count + 1
-        waiting, is_scoring = waiting[:count], attempt.kind >= EFFORT
-        if not count:
-            return
-        if attempt.plan.periods == 0:
-            _first_controls(core.check, attempt.plan, trials, states, waiting)
+            copy(controls[row] if attempt.kind <= REVISION else attempt.vertex, trials.held[row])
+            trials.budget[row] = work.least_loss[row] if attempt.kind == RESCUE else 0.0
         follow(core.check, attempt.plan, trials, states, waiting)
         count = 0
         for row in waiting:
-            is_better = trials.loss[row] < trials.budget[row] if is_scoring else trials.passes[row]
-            if is_better:
-                copy(trials.held[row], controls[row])
-                trials.budget[row], work.in_danger[row] = trials.loss[row], trials.violates[row]
-                outcomes[row, 0] = BACKUP if attempt.kind == FALLBACK else outcomes[row, 0]
-            if not (is_better and trials.loss[row] == 0):
+            if trials.passes[row] or trials.loss[row] < trials.budget[row]:
+                work.least_loss[row] = trials.loss[row]
+                for j in range(controls.shape[1]):
+                    controls[row, j] = min(max(trials.held[row, j], limits[0, j]), limits[1, j])
+            if trials.passes[row]:
+                outcomes[row, 0] = CORRECTED if attempt.kind <= REVISION else BACKUP
+            else:
                 waiting[count], count = row, count + 1
         waiting = waiting[:count]
-
-
-@inlined
-def _admit(core: Filter, work: Workspace, states: Cube, outcomes: Matrix) -> None:
-    """Mark as UNSAFE the states from which no backup passes."""
-    trials, waiting = work.trials, work.waiting[: len(states)]
-    for row in range(len(states)):
-        waiting[row], trials.budget[row], outcomes[row, 0] = row, 0.0, UNSAFE
-    for attempt in core.attempts:
-        if attempt.kind == FALLBACK:
-            follow(core.check, attempt.plan, trials, states, waiting)
-            count = 0
-            for row in waiting:
-                if trials.passes[row]:
-                    outcomes[row, 0] = PASSED
-                else:
-                    waiting[count], count = row, count + 1
-            waiting = waiting[:count]
 
 
 @kernel
@@ -154,7 +146,8 @@ def decide(core: Filter, work: Workspace, states: Cube, wanted: Matrix, controls
         count = min(size, len(states) - first)
         here, asked = states[first : first + count], wanted[first : first + count]
         chosen, results = controls[first : first + count], outcomes[first : first + count]
-        members = place(core.check, work.trials.rollouts, here, work.every[:count], True)
+        is_needed = has_controls or len(core.attempts) == 0
+        members = place(core.check, work.trials.rollouts, here, work.every[: count if is_needed else 0], LIE)
         for row in range(count):
             if not _is_valid(core.quaternion, here[row], asked[row]):
                 return False
@@ -162,11 +155,9 @@ def decide(core: Filter, work: Workspace, states: Cube, wanted: Matrix, controls
             if has_controls:
                 copy(asked[row], chosen[row])
                 is_safe &= project(core.check.model.controls, work.problem, members, chosen[row])
-            results[row, 0] = CORRECTED if is_safe or len(core.attempts) else UNSAFE
-        if len(core.attempts) and has_controls:
+            results[row, 0] = CORRECTED if is_safe else UNSAFE
+        if len(core.attempts):
             _verify(core, work, here, chosen, results)
-        elif len(core.attempts):
-            _admit(core, work, here, results)
         for row in range(count):
             is_same = results[row, 0] != UNSAFE
             for j in range(asked.shape[1]):
@@ -178,5 +169,9 @@ def decide(core: Filter, work: Workspace, states: Cube, wanted: Matrix, controls
 def admitted(core: Filter, states: Floats) -> Flags:
     """Which of the states (N, nx) a filter admits."""
     nothing, outcomes = np.empty((len(states), 0)), np.empty((len(states), 2))
-    decide(core, new_workspace(core, 256), states[:, None], nothing, nothing, outcomes)
+
+    def admit(rows: slice) -> None:
+        decide(core, new_workspace(core, 256), states[rows, None], nothing[rows], nothing[rows], outcomes[rows])
+
+    over_rows(admit, len(states), 256)
     return outcomes[:, 0] != UNSAFE

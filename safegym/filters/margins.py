@@ -4,30 +4,43 @@ import dataclasses
 
 import numpy as np
 
+from safegym.arrays import Floats
 from safegym.cbf.frozen import FrozenCBF
 from safegym.codegen.integrator import Stepping
+from safegym.filters.assembly import assemble
+from safegym.filters.decision import admitted
 from safegym.filters.safety import SafetyFilter
 from safegym.systems.plant import compile_plant
 
 _PROBES = 4000
+_SUBSTEPS, _LEAST_KEPT = (1, 2, 4, 8, 16, 32), 0.8
 _CLEARANCE_STEPS, _MARGIN_STEPS = 2, 5
-"""The periods of integration error that each margin absorbs. The QP closes a fifth of its gap in each period."""
+"""The periods of integration error that each margin absorbs."""
 
 
 def with_integration_margins(safety: SafetyFilter) -> list[FrozenCBF]:
-    """The filter's CBFs, each with margins for an env that takes one Euler step a period, as most simple ones do."""
-    system = safety.system
-    x = system.region.spread(_PROBES)
-    x = x[safety.admits(x)]
-    if not len(x):
-        return list(safety.cbfs)
-    controls = system.vertices[np.arange(len(x)) % len(system.vertices)]
-    exact = safety.predict(x, controls)
-    compile_plant(system.equations, Stepping(safety.dt)).hold(x, controls)
+    """The filter's CBFs, each with margins for an env that takes one Euler step a period, as most simple ones do.
 
-    def widened(cbf: FrozenCBF) -> FrozenCBF:
-        error, own = float(np.quantile(abs(cbf.system.c(x) - cbf.system.c(exact)), 0.75)), cbf.tuning
+    Where such a step is so crude that its margins would take much of the safe set, no usable env takes it, and the
+    margins are for the longest Euler step that is not.
+    """
+    system = safety.system
+    starts = system.region.spread(_PROBES)
+    starts = starts[safety.admits(starts)]
+    if not len(starts):
+        return list(safety.cbfs)
+    controls = system.vertices[np.arange(len(starts)) % len(system.vertices)]
+    exact = safety.predict(starts, controls)
+
+    def widened(cbf: FrozenCBF, crude: Floats) -> FrozenCBF:
+        error, own = float(np.quantile(abs(cbf.system.c(crude) - cbf.system.c(exact)), 0.75)), cbf.tuning
         tuning = own.but(clearance=own.clearance + _CLEARANCE_STEPS * error, margin=own.margin + _MARGIN_STEPS * error)
         return dataclasses.replace(cbf, tuning=tuning)
 
-    return [widened(cbf) for cbf in safety.cbfs]
+    for substeps in _SUBSTEPS:
+        crude = starts.copy()
+        compile_plant(system.equations, Stepping(safety.dt, substeps)).hold(crude, controls)
+        cbfs = [widened(cbf, crude) for cbf in safety.cbfs]
+        if admitted(assemble(cbfs, [cbf.tuning for cbf in cbfs], safety.dt, True), starts).mean() >= _LEAST_KEPT:
+            break
+    return cbfs

@@ -1,6 +1,7 @@
 """`SafetyFilter`: the control nearest to the one asked for that keeps the plant safe."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ class SafetyFilter:
         if verify and not force and any(member.tuning.holds is False for member in self.cbfs):
             raise ValueError(
                 "this CBF's filter did not hold in its closed-loop test, so it is not safe to rely on. Fit again with "
-                "more rounds or a larger reserve, or pass force=True to use it all the same."
+                "a larger reserve or backup.steps, or pass force=True to use it all the same."
             )
         self.dt = check_period(self.cbf.tuning.dt if dt is None else dt)
         self.tunings = [_tuning(member, alpha=alpha, margin=margin, clearance=clearance) for member in self.cbfs]
@@ -81,8 +82,9 @@ class SafetyFilter:
 
     def _build(self) -> None:
         self._core = assemble(self.cbfs, self.tunings, self.dt, self.verify)
-        early = [one.but(alpha=min(one.alpha, self._tracking_gain / one.horizon)) for one in self.tunings]
-        self._tracking = assemble(self.cbfs, early, self.dt, self.verify)
+        pairs = zip(self._core.check.requirements, self.tunings, strict=True)
+        early = (replace(one, alpha=min(one.alpha, self._tracking_gain / tuning.horizon)) for one, tuning in pairs)
+        self._tracking = replace(self._core, check=replace(self._core.check, requirements=tuple(early)))
         # Memory is kept, and lent to one thread at a time.
         self._spare = [self._new_memory(len(self.cbfs))]
         # Whatever a call may need is compiled now, and not inside a control loop.
@@ -194,14 +196,14 @@ class SafetyFilter:
         expected = self._check_shapes(states, controls)
         self._check_controls(controls)
         allowed = self.system.control_set.nearest(controls.reshape(-1, expected[-1]))
-        self._core.check.model.plants[0].hold(states.reshape(-1, states.shape[-1]), allowed)
+        self._core.check.model.cbfs[0].plant.hold(states.reshape(-1, states.shape[-1]), allowed)
         return states
 
     def values(self, x: ArrayLike) -> Any:
         """V at one state or a batch; with several CBFs, the least."""
         states = self.system.region.checked(x)
         rows = states.reshape(-1, states.shape[-1])
-        least = np.min([barriers.value(barrier, rows) for barrier in self._core.check.model.barriers], 0)
+        least = np.min([barriers.value(cbf.barrier, rows) for cbf in self._core.check.model.cbfs], 0)
         return least.reshape(states.shape[:-1])[()]
 
     def admits(self, x: ArrayLike) -> Any:

@@ -129,6 +129,12 @@ class ControlSet:
             projection.project_rows(self.compiled, projection.new_problem(self.compiled, 0), nearest)
         return nearest
 
+    def drawn_in(self, actions: NDArray[np.float64], reserve: float = 0.0) -> NDArray[np.float64]:
+        """A backup's control for each row of actions: see `projection.draw_in`."""
+        controls = np.array(actions, float, order="C")
+        projection.draw_rows_in(self.compiled, reserve, controls)
+        return controls
+
     def spread_vertices(self, count: int) -> NDArray[np.float64]:
         """About `count` vertices that lie far apart, and between them reach both limits of every control."""
         actions, chosen = self.to_action(self.vertices), [0]

@@ -36,6 +36,13 @@ class Domain:
         """Uniform states, (count, nx)."""
         return self.from_unit_cube(rng.random((count, len(self.low))))
 
+    def sample_with_faces(self, count: int, rng: np.random.Generator) -> NDArray[np.float64]:
+        """States of which many lie on the domain's faces and corners, where what is learned is at its worst."""
+        unit = rng.random((count, len(self.low)))
+        stretched = (0.5 + (unit - 0.5) / (1 - 0.7 * rng.random((count, 1)) ** 2)).clip(0, 1)
+        stretched[:, self.angles + self.quaternion] = unit[:, self.angles + self.quaternion]
+        return self.from_unit_cube(stretched)
+
     def spread(self, count: int) -> NDArray[np.float64]:
         """Evenly spread states that are the same everywhere and need no seed: an additive recurrence."""
         ratio = 2.0
@@ -58,6 +65,12 @@ class Domain:
         if self.quaternion:
             x[..., self.quaternion] /= np.linalg.norm(x[..., self.quaternion], axis=-1, keepdims=True)
         return x
+
+    def settled(self, x: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The states as the plant would have them: saturated, wrapped and normalised."""
+        x = x.copy()
+        x[..., self.angles] -= math.tau * np.rint(x[..., self.angles] / math.tau)
+        return np.where(self.can_leave, x, self.normalised(x).clip(self.low, self.high))
 
     def describe(self, x: NDArray[np.float64]) -> str:
         return ", ".join(f"{name}={value:.4g}" for name, value in zip(self.names, x, strict=True))

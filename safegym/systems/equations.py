@@ -82,7 +82,7 @@ class Equations:
                     )
         where = f"{self.name}.constraint"
         parts = [traced(where, part, x, system) for part in system.constraints] or [traced(where, system.constraint, x)]
-        self.c = math.minimum(*(self._periodic(as_expression(where, part)) for part in parts))
+        self.c = self.own_c = math.minimum(*(self._periodic(as_expression(where, part)) for part in parts))
         if walls := [
             i for i, s in enumerate(self.states) if system.enclosed and s.enclosed and self.region.can_leave[i]
         ]:

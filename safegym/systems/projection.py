@@ -230,3 +230,32 @@ def project_rows(controls: Controls, problem: Problem, wanted: Matrix) -> bool:
     for row in range(len(wanted)):
         is_met &= project(controls, problem, len(problem.inequalities), wanted[row])
     return is_met
+
+
+@inner
+def draw_in(controls: Controls, reserve: float, action: Vector) -> None:
+    """Turn an action into a control that leaves a reserve: clip it, and draw it towards the centre of a polytope.
+
+    Unlike `project` this takes no search, and a backup policy need only be some fixed law.
+    """
+    limits, center, count, share = controls.limits, controls.center, len(action), 1.0
+    for j in range(count):
+        action[j] = min(max(action[j], reserve - 1), 1 - reserve)
+    for face in range(len(controls.faces)):
+        here = at_center = controls.faces[face, count]
+        for j in range(count):
+            here += controls.faces[face, j] * action[j]
+            at_center += (
+                controls.faces[face, j] * (2 * center[j] - limits[0, j] - limits[1, j]) / (limits[1, j] - limits[0, j])
+            )
+        if here < reserve * at_center:
+            share = min(share, (1 - reserve) * at_center / (at_center - here))
+    for j in range(count):
+        control = (limits[0, j] + limits[1, j] + action[j] * (limits[1, j] - limits[0, j])) / 2
+        action[j] = min(max(control + (1 - share) * (center[j] - control), limits[0, j]), limits[1, j])
+
+
+@kernel
+def draw_rows_in(controls: Controls, reserve: float, actions: Matrix) -> None:
+    for row in range(len(actions)):
+        draw_in(controls, reserve, actions[row])

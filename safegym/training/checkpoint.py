@@ -68,7 +68,7 @@ class Checkpoint:
     def _from_text(self, text: str) -> dict[str, Any]:
         """Version 0.1 noted a fit as its recipe in JSON, followed by the printed equations but not the limits."""
         settings, end = json.JSONDecoder().raw_decode(text)
-        del settings["env"]
+        settings = config.checked(settings, str(self.path)).model_dump(mode="json", exclude={"env"}, exclude_unset=True)
         return self._fit(settings, self._fingerprint | printed_plant.evaluate(text[end:], self._fingerprint["states"]))
 
     def _fit(self, settings: dict[str, Any], fingerprint: dict[str, np.ndarray]) -> dict[str, Any]:

@@ -118,13 +118,16 @@ def checked(settings: Mapping[str, Any], source: str, whole: bool = True, system
 
 
 def packaged(system: System, maximal: bool) -> Settings:
-    """A built-in system's own recipe. With other parameters it is another plant, and gets derived settings."""
-    if not registry.is_stock(system):
+    """A built-in system's own recipe. With other parameters its times no longer apply, and are derived."""
+    if not registry.is_built_in(system):
         return {}
     path = _PACKAGED / f"{system.name}.yaml"
     settings = _parse(str(path), path.read_bytes())
-    variants = settings.pop("when_default", {}), settings.pop("when_maximal", {})
-    return merged(settings, variants[maximal])
+    tuned = settings.pop("when_maximal", {})
+    settings = merged(settings, tuned if maximal else {})
+    if not registry.is_stock(system):
+        return merged(settings, {"refine": {"step": None}}) | {"horizon": None, "validation": {}}
+    return settings
 
 
 def to_yaml(recipe: Recipe) -> str:

@@ -23,7 +23,7 @@ _SHARED_WORK = 2.5e7
 
 
 @contextlib.contextmanager
-def _threads_for(work: int) -> Iterator[None]:
+def threads_for(work: int) -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(threads if work >= _SHARED_WORK else 1)
     try:
@@ -140,7 +140,7 @@ class Descent:
             terms["pde"] = _Term(pde, size, 1.0 if weight == "norm" or data is None else weight)
         sums = {name: self.vertices.new_zeros(()) for name in terms}
         weights = sum(part.numel() for part in self.cbf.parameters())
-        with _threads_for(weights * sum(term.rows_per_step for term in terms.values())):
+        with threads_for(weights * sum(term.rows_per_step for term in terms.values())):
             for _ in range(steps):
                 self._step(terms, sums, generator)
         return {"step": self.taken} | {name: float(total) / steps for name, total in sums.items()}

@@ -1,4 +1,4 @@
-"""Labels by rollout: what the network's own policy achieves from a state."""
+"""Labels by rollout: what a policy achieves from a state."""
 
 from dataclasses import dataclass
 
@@ -6,30 +6,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safegym.arrays import Floats
+from safegym.cbf.laws import DEEPEST
 from safegym.cbf.network import CBF
 from safegym.cbf.rollouts import MOST_CELLS, roll_out
 from safegym.codegen.integrator import Stepping
+from safegym.systems.system import System
+from safegym.training.defaults import SPAN
+from safegym.training.gradients import Backpropagation, Loss
 
 FLOOR = -2.0
 """A rollout stops once c falls to this many times the CBF's scale."""
+_BACKUP_FLOOR = -1.0
+"""The same for a learned backup. V's fall at the edge of its set is then less, and so is the blur of that edge."""
+_DOUBT = 0.15
+"""A least c that lies far ahead counts for this share of the scale less.
+
+V then rises along the backup's path, so the QP can win back what it loses to V's errors.
+"""
+_REACTION, _STANDOFF = 4.0, 0.05
+"""A filter's V allows for this many periods of an approach that no control slows at once, as a position's is.
+
+The least c alone has no slope in a speed near rest, so the QP would let go and catch up by turns, and never settle.
+The standoff, a share of the scale, keeps that slope on both sides of rest, where r ≥ 0 would cut it off.
+"""
 _ESCAPE = 0.7
 _MARKS = 5
 """The states labelled along each rollout, all in its first third."""
 _DELAY_REWARD = 2.0
 """A violation at the horizon counts e to minus this as much as one now."""
-_FORGETTING = 6.0
-"""The pull looks about one part in this many of the horizon ahead."""
-_SHRINK = 5.0
-"""The pull also shrinks positive labels, so that it has a slope far from V = 0 too."""
 
 
 @dataclass(frozen=True)
-class RolloutLabeller:
+class VertexLabeller:
+    """For a maximal CBF: the least c under the vertex that raises V fastest."""
+
     stepping: Stepping
     horizon: float
     reserve: float
-    pull: float
-    """Later nearness to V = 0 lowers a label by up to this share of the CBF's scale."""
 
     @property
     def steps(self) -> int:
@@ -49,22 +63,41 @@ class RolloutLabeller:
 
     def _label(self, cbf: CBF, starts: Tensor, marks: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         floor = FLOOR * cbf.scale
-        # The pull depends on the whole rollout; the least c does not.
-        escape = np.inf if self.pull else _ESCAPE * cbf.scale
-        clearances, values, states = roll_out(
-            cbf, starts, self.stepping, self.steps, self.reserve, floor, marks, escape
+        clearances, _, states = roll_out(
+            cbf, starts, self.stepping, self.steps, self.reserve, floor, marks, _ESCAPE * cbf.scale
         )
-        ahead = (torch.arange(self.steps, device=starts.device) - starts.new_tensor(marks)[:, None]) / self.steps
         # Discounting a violation leaves its sign alone, and teaches a policy that is lost everywhere to last longer.
         weighed = (clearances[:, mark:] for mark in marks)
-        discount = torch.exp(-_DELAY_REWARD * ahead[0])
+        discount = torch.exp(-_DELAY_REWARD * torch.arange(self.steps, device=starts.device) / self.steps)
         target = torch.stack([torch.where(c < 0, c * discount[: c.shape[1]], c).amin(1) for c in weighed])
-        if self.pull:
-            # The least c alone is flat wherever the plant is moving away, which leaves the policy nothing to follow.
-            # V knows of speeds that c does not, but alone it would reward its own ripples.
-            relative = (clearances + values) / (2 * cbf.scale)
-            nearness = 1 / (1 + relative.clamp(min=0)) + relative.clamp(FLOOR, 0) / FLOOR
-            nearness = torch.where(ahead >= 0, -_FORGETTING * ahead, -torch.inf).softmax(1) @ nearness.T
-            shrunk = torch.where(target > 0, target * torch.exp(-_SHRINK * self.pull * nearness), target)
-            target = shrunk - self.pull * cbf.scale * nearness
         return states.transpose(0, 1), torch.minimum(target, cbf.system.c(states).T)
+
+
+@np.errstate(all="ignore")
+def _best_rate(system: System, x: Floats, c: Floats) -> Floats:
+    """The highest rate of c that any control gives."""
+    moment, gains = 1e-6 * system.time_scale, system.g(x)
+    drift, *slopes = ((system.c(x + moment * field) - c) / moment for field in (system.f(x), *np.moveaxis(gains, 2, 0)))
+    return drift + (np.transpose(slopes) @ system.vertices.T).max(1)
+
+
+@dataclass(frozen=True)
+class BackupLabeller:
+    """For a filter's CBF: the least c under its learned backup."""
+
+    rollouts: Backpropagation
+    steps: int
+    patience: int
+    """The periods within which most violations come."""
+
+    def __call__(self, cbf: CBF, starts: Tensor) -> tuple[Tensor, Tensor]:
+        assert cbf.policy is not None
+        x = starts.cpu().double().contiguous().numpy()
+        ending = Loss(cbf.scale, floor=_BACKUP_FLOOR * cbf.scale, depth=0.75 * DEEPEST)
+        outcomes, c = self.rollouts(cbf.policy, ending, x, self.steps), cbf.system.c(x)
+        least = outcomes.least.clip(min=ending.floor)
+        target = np.where(least < 0, least * np.exp(-_DELAY_REWARD * outcomes.when / self.patience), least)
+        target -= _DOUBT * cbf.scale * -np.expm1(-SPAN * outcomes.when / self.patience)
+        heading = c - _STANDOFF * cbf.scale + _REACTION * self.rollouts.stepping.period * _best_rate(cbf.system, x, c)
+        target = np.min([target, c, np.fmax(heading, np.minimum(c, 0))], 0)
+        return starts, starts.new_tensor(target)

@@ -22,8 +22,9 @@ def _demands(recipe: Any) -> Iterator[Demand]:
     def steps(horizon: float | None, step: float | None) -> float:
         return horizon / step if horizon and step else 1
 
-    weights = sum(inputs * outputs for inputs, outputs in itertools.pairwise(recipe.network.hidden or ()))
-    yield Demand("network.hidden", weights, 1e6, "weights between hidden layers")
+    for name, hidden in (("network.hidden", recipe.network.hidden), ("backup.hidden", recipe.backup.hidden)):
+        weights = sum(inputs * outputs for inputs, outputs in itertools.pairwise(hidden or ()))
+        yield Demand(name, weights, 1e6, "weights between hidden layers")
 
     step, rollout = (
         ("refine.step", steps(recipe.horizon, refine.step))

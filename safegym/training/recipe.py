@@ -13,6 +13,7 @@ from safegym.systems.variables import identifier
 from safegym.training import limits
 
 Parameters = Annotated[dict[str, Any], pydantic.BeforeValidator(lambda given: {} if given is None else given)]
+Hidden = Annotated[tuple[Annotated[Count, Field(le=4096)], ...], Field(min_length=1, max_length=32)]
 States = Annotated[Count, Field(le=5 * 10**6)]
 Batch = Annotated[Count, Field(le=10**6)]
 TREE_METHODS = ("beam", "stochastic_beam", "branch_and_bound")
@@ -20,11 +21,21 @@ SearchMethod = Literal["beam", "stochastic_beam", "branch_and_bound", "mppi", "c
 
 
 class Network(Section, frozen=True):
-    hidden: Annotated[tuple[Annotated[Count, Field(le=4096)], ...], Field(min_length=1, max_length=32)] | None = None
+    hidden: Hidden | None = None
     beta: Positive = 10.0
     """The sharpness of the softplus."""
     frequency: Positive = 1.0
     """The scale of the first layer's initial weights."""
+
+
+class Backup(Section, frozen=True):
+    """A filter's backup policy, which is learned by backpropagation through the plant."""
+
+    hidden: Hidden | None = None
+    steps: Annotated[Whole, Field(le=10**6)] | None = None
+    rollouts: Annotated[Count, Field(le=10**5)] = 256
+    """In each step, at most."""
+    learning_rate: Positive = 0.01
 
 
 class Search(Section, frozen=True):
@@ -88,7 +99,7 @@ class Refine(Section, frozen=True):
     step: Seconds | None = None
     """For a maximal CBF, the seconds of one Euler step of a rollout. A filter's rollouts use its control period."""
     pull: NonNegative | None = None
-    """How much later nearness to V = 0 lowers a label, as a share of c's mean. It draws the policy inwards."""
+    """How strongly a filter's backup is drawn away from the boundary, beside keeping clear of it."""
     revisits: Share | None = None
     """The share of a round's starts that lie next to the last round's errors."""
     false_safe_cost: Positive | None = None
@@ -108,10 +119,13 @@ class Recipe(Section, frozen=True):
     dt: Seconds | None = None
     """The control period."""
     horizon: Seconds | None = None
-    """The seconds for which a state must stay safe to count as safe."""
+    """The seconds for which a state must stay safe to count as safe. A filter looks further if its backup needs to."""
+    promise: Literal["forever", "horizon"] = "forever"
+    """For how long a filter keeps an admitted state safe. "horizon" suits a plant that must run out of something."""
     reserve: Share | None = None
-    """The share of the control range that labels leave unused."""
+    """The share of the control range that labels and the backup leave unused."""
     network: Network = Network()
+    backup: Backup = Backup()
     search: Search = Search()
     train: Train = Train()
     refine: Refine = Refine()
@@ -135,6 +149,8 @@ class Recipe(Section, frozen=True):
     def _can_be_run(self, info: pydantic.ValidationInfo) -> Self:
         if not (info.context or {}).get("whole", True):
             return self
+        if self.promise == "horizon" and (self.horizon is None or self.maximal):
+            raise ValueError('promise="horizon" is for a filter, and needs the horizon: the seconds to be promised')
         if self.search.method == "none" and self.train.pde_weight == 0:
             raise ValueError("search.method is none and train.pde_weight is 0, so nothing trains; set one of them")
         if self.refine.rounds == 0 and self.train.steps == 0:

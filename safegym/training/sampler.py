@@ -18,15 +18,19 @@ _BAND = 0.2
 
 
 class Sampler:
-    def __init__(self, system: System, device: torch.device, rng: np.random.Generator) -> None:
+    def __init__(
+        self, system: System, device: torch.device, rng: np.random.Generator, with_faces: bool = False
+    ) -> None:
+        """`with_faces` suits a filter, whose worst errors matter wherever they are, and not only their volume."""
         self.system, self.device, self.rng = system, device, rng
+        self._draw = system.region.sample_with_faces if with_faces else system.region.sample
         self.generator = torch.Generator(device).manual_seed(int(rng.integers(2**62)))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=self.device)
 
     def uniform(self, count: int) -> Tensor:
-        return self._tensor(self.system.region.sample(count, self.rng))
+        return self._tensor(self._draw(count, self.rng))
 
     def grid(self, count: int) -> Tensor:
         """About `count` states on a regular grid."""

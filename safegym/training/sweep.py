@@ -83,7 +83,7 @@ def plan(
 def run_job(job: Job, threads: int | None) -> Result:
     import torch
 
-    from safegym.training.trainer import EmptySetError, FitError
+    from safegym.training.failures import EmptySetError, FitError
 
     if threads:
         torch.set_num_threads(threads)

@@ -1,10 +1,10 @@
-"""`VertexCBFTrainer`: search labels, then policy iteration, then calibration."""
+"""`VertexCBFTrainer`: a backup policy, search labels, labels by rollout, and calibration."""
 
 import copy
 import functools
 import math
 import os
-import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ from safegym.cbf.network import CBF
 from safegym.cbf.rollouts import stays_safe, values
 from safegym.evaluation import plots
 from safegym.evaluation.closed_loop import ClosedLoop
+from safegym.evaluation.validation import is_kept_safe
 from safegym.systems import registry
-from safegym.training import calibration, config, defaults, losses, sources
+from safegym.training import calibration, config, defaults, filter_fit, losses, margins, sources
 from safegym.training.checkpoint import Checkpoint
 from safegym.training.descent import Descent
-from safegym.training.labels import FLOOR, RolloutLabeller
+from safegym.training.failures import EmptySetError, FitError
+from safegym.training.labels import FLOOR, VertexLabeller
 from safegym.training.losses import Collocation, Labelled
 from safegym.training.sampler import Sampler
 from safegym.training.search import search
@@ -33,14 +35,7 @@ _MEMORY = 0.3
 _MOST_LABELS = 600_000
 _SCORED_ROUNDS = 4
 _SETUP, _HELD_OUT, _FINISH, _FIRST_STAGE = range(4)
-
-
-class FitError(RuntimeError):
-    """A fit gave no CBF."""
-
-
-class EmptySetError(FitError):
-    """It found no safe state."""
+_BACKUP = 2**31
 
 
 def as_device(device: str | torch.device) -> torch.device:
@@ -51,6 +46,12 @@ def as_device(device: str | torch.device) -> torch.device:
     if chosen.type != "cpu" and (chosen.type != "cuda" or (chosen.index or 0) >= torch.cuda.device_count()):
         raise ValueError(f'device {str(device)!r} is not available here; use "cpu"')
     return chosen
+
+
+def _step_on(bar: Any) -> None:
+    """A test that has to be repeated lengthens the bar."""
+    bar.total = max(bar.total, bar.n + 1)
+    bar.update()
 
 
 class VertexCBFTrainer:
@@ -85,12 +86,15 @@ class VertexCBFTrainer:
         self.recipe: Any = defaults.complete(config.checked(config.merged(*layers), "settings"), self.system)
         plots.slice_axes(self.system, self.recipe.plot)
         self.stepping = defaults.rollout_stepping(self.recipe, self.system)
+        self._filter = None if self.recipe.maximal else filter_fit.FilterFit(self.system, self.recipe)
         self.history: list[dict[str, float]] = []
         self.closed_loop: ClosedLoop | None = None
 
     def _sampler(self, stream: int) -> Sampler:
         """Each stage has its own random stream, so a resumed fit ends exactly as an unbroken one does."""
-        return Sampler(self.system, self.device, np.random.default_rng([self.recipe.seed, stream]))
+        return Sampler(
+            self.system, self.device, np.random.default_rng([self.recipe.seed, stream]), not self.recipe.maximal
+        )
 
     def fit(self, checkpoint: str | os.PathLike[str] | None = None) -> CBF:
         """Train, calibrate and test a CBF. With a `checkpoint` file, save each round there and go on from it."""
@@ -98,13 +102,18 @@ class VertexCBFTrainer:
         stages = math.ceil(recipe.train.steps / _STAGE)
         total = stages + recipe.refine.rounds
         file = None if checkpoint is None else Checkpoint(Path(checkpoint), recipe, self.system)
-        with tqdm(total=total + 2, desc="searching", disable=not self.progress, leave=False) as bar:
+        before, after = (filter_fit.REPORTS, margins.REPORTS) if self._filter else (0, 0)
+        with tqdm(total=before + 1 + total + after, desc="searching", disable=not self.progress, leave=False) as bar:
             # A caller may have switched gradients off.
             with torch.enable_grad():
                 self._prepare()
                 if file and (state := file.load(self.device)):
                     self._restore(state)
-                bar.update(1 + len(self.history))
+                if self._filter and self._cbf.policy is None:
+                    bar.set_description("learning the backup")
+                    self._filter.learn_backup(self._cbf, self._sampler(_BACKUP).rng, bar.update)
+                self._label = self._labeller()
+                bar.update(before + 1 + len(self.history) - bar.n)
                 for stage in range(len(self.history), total):
                     bar.set_description("training" if stage < stages else "refining")
                     self._run_stage(stage, stages)
@@ -112,12 +121,12 @@ class VertexCBFTrainer:
                         file.store(self._state())
                     bar.update()
             bar.set_description("testing the filter")
-            return self._finish()
+            return self._finish(lambda: _step_on(bar))
 
     def _prepare(self) -> None:
         recipe, sampler = self.recipe, self._sampler(_SETUP)
         scale = defaults.constraint_scale(self.system)
-        tuning = calibration.first_tuning(recipe.dt, recipe.horizon, recipe.reserve, scale)
+        tuning = margins.first_tuning(recipe, scale)
         described = recipe.model_dump(mode="json", exclude={"params"})
         cbf = CBF(self.system, recipe.network.hidden, scale, tuning, recipe.network.beta, described).to(self.device)
         cbf.initialise(sampler.generator, recipe.network.frequency)
@@ -142,6 +151,11 @@ class VertexCBFTrainer:
         self._rounds: list[Labelled] = []
         self._best: tuple[float, dict[str, Tensor]] | None = None
 
+    def _labeller(self) -> Callable[[CBF, Tensor], tuple[Tensor, Tensor]]:
+        if self._filter:
+            return self._filter.labeller(self._cbf)
+        return VertexLabeller(self.stepping, self.recipe.horizon, self.recipe.reserve)
+
     def _run_stage(self, stage: int, stages: int) -> None:
         sampler, train = self._sampler(_FIRST_STAGE + stage), self.recipe.train
         try:
@@ -165,9 +179,9 @@ class VertexCBFTrainer:
         starts = sampler.starts(
             cbf, refine.rollouts, int(refine.revisits * refine.rollouts), x, errors, focus, self.stepping
         )
-        label = RolloutLabeller(self.stepping, recipe.horizon, recipe.reserve, refine.pull)
-        self._latest = x, targets = label(cbf, starts)
-        kept = max(2, min(int(_MEMORY * (round_ + 1)), _MOST_LABELS // len(x)))
+        self._latest = x, targets = self._label(cbf, starts)
+        # A backup's labels do not go stale, as those of V's own policy do.
+        kept = max(2, min(int((1 if self._filter else _MEMORY) * (round_ + 1)), _MOST_LABELS // len(x)))
         self._rounds = [*self._rounds, Labelled.at(cbf, x, targets)][-kept:]
 
         # The search's labels fade out over the first quarter of the rounds.
@@ -177,7 +191,7 @@ class VertexCBFTrainer:
             fading.append([column[:count] for column in self._searched])
         data = Labelled(*map(torch.cat, zip(*self._rounds, *fading, strict=True)))
         entry = self._descent.run(data, None, refine.steps, refine.batch, sampler.generator)
-        if refine.rounds - round_ <= _SCORED_ROUNDS:
+        if refine.rounds - round_ <= _SCORED_ROUNDS and recipe.maximal:
             entry["score"] = self._score()
             if self._best is None or entry["score"] >= self._best[0]:
                 self._best = entry["score"], copy.deepcopy(cbf.state_dict())
@@ -190,29 +204,26 @@ class VertexCBFTrainer:
         safe = stays_safe(cbf, x[values(cbf, x) > 0], self.stepping, recipe.horizon, recipe.reserve)
         return float(torch.where(safe, 1.0, -3.0).sum()) / len(x)
 
-    def _finish(self) -> CBF:
+    def _finish(self, report: Callable[[], object]) -> CBF:
         cbf, recipe, sampler = self._cbf, self.recipe, self._sampler(_FINISH)
         if self._best is not None:
             cbf.load_state_dict(self._best[1])
-            stepping = defaults.validation_stepping(recipe) if recipe.maximal else self.stepping
-            calibration.choose_level(
-                cbf, sampler, stepping, recipe.horizon, recipe.reserve, recipe.refine.false_safe_cost
-            )
+        if recipe.refine.rounds:
+            calibration.choose_level(cbf, sampler, recipe.refine.false_safe_cost)
         x = sampler.first(100_000)
-        x = x[values(cbf, x) > 0][:500]
+        inside = x[values(cbf, x) > 0][:500]
         # Without refinement, a set that is wholly false is a baseline's result, which the validation reports.
-        if not len(x) or (self._best and not stays_safe(cbf, x, self.stepping, recipe.horizon, recipe.reserve).any()):
+        if not len(inside) or (recipe.refine.rounds and not is_kept_safe(cbf, inside).any()):
             raise EmptySetError(
                 f"the fit found no safe state of {self.system.name}. Check that its controls can hold the constraint "
                 "at all; if they can, narrow the domain or raise refine.rounds."
             )
         # A maximal CBF keeps the first tuning, under which every check is a full rollout.
-        if not recipe.maximal:
-            self.closed_loop = calibration.tune_filter(
-                cbf, sampler, recipe.validation.episodes, recipe.validation.floor
+        if self._filter:
+            seeds = torch.cat([x, sampler.pushed(x[:20_000], self.stepping, recipe.horizon), self._latest[0]])
+            self.closed_loop = margins.tune(
+                cbf, seeds.cpu().double().numpy(), recipe.validation.episodes, sampler.rng, report
             )
-            if not self.closed_loop.holds:
-                warnings.warn(f"the filter did not hold in closed loop: {self.closed_loop.violations}", stacklevel=3)
         cbf.zero_grad()
         return cbf
 
@@ -224,10 +235,13 @@ class VertexCBFTrainer:
             "latest": self._latest,
             "rounds": [tuple(labelled) for labelled in self._rounds],
             "best": self._best,
+            "backup": self._filter and self._filter.state(self._cbf),
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._cbf.load_state_dict(state["weights"])
+        if self._filter and state.get("backup"):
+            self._filter.restore(self._cbf, state["backup"])
         self._descent.load_state_dict(state["descent"])
         self.history, self._latest, self._best = state["history"], state["latest"], state["best"]
         self._rounds = [Labelled(*columns) for columns in state["rounds"]]

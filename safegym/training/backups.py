@@ -1,0 +1,182 @@
+"""Learn a filter's backup policy by backpropagation through the plant."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from safegym.arrays import Flags, Floats
+from safegym.cbf.frozen import Layer, Policy
+from safegym.cbf.rest import Rest, certified
+from safegym.systems.system import System
+from safegym.training import charts, equilibria
+from safegym.training.defaults import SPAN
+from safegym.training.descent import threads_for
+from safegym.training.gradients import SAMPLES, Backpropagation, Loss, Outcomes
+
+CHECKS = 6
+"""The times that training stops to measure the policy."""
+_HELD_OUT = 4096
+_TRIAL_SET, _TRIAL_STEPS, _TRIAL_STARTS = 0.03, 1000, 160
+"""Linear controllers are compared by how many states they bring this near to rest, as a share of the safe states."""
+_HASTE = 0.03
+"""The share of its merit that a policy loses when its rollouts take e times as long."""
+_CHANCE, _NEAR_TIE = 0.003, 0.02
+"""The shares of merit by which a later policy, and one that returns to a point, may fall short and still win."""
+_LEAST_BATCH, _PERIODS = 64, 24_000
+"""Long rollouts get a smaller batch, so that one step simulates about this many periods."""
+_WIDTHS = 0.3, 0.1
+"""The loss's step in the least c, at the start and at the end."""
+_FLOOR, _HOMING = -0.5, 0.3
+
+
+def _outputs(weights: list[torch.Tensor], features: torch.Tensor) -> torch.Tensor:
+    *hidden, last = zip(weights[::2], weights[1::2], strict=True)
+    for weight, bias in hidden:
+        features = torch.nn.functional.linear(features, weight, bias).sin()
+    return torch.nn.functional.linear(features, *last)
+
+
+class BackupTrainer:
+    """`safe` are states at which c > 0, and `scale` is the unit of c. Times are in periods of `rollouts`."""
+
+    def __init__(
+        self,
+        system: System,
+        recipe: Any,
+        rollouts: Backpropagation,
+        safe: Floats,
+        scale: float,
+        rng: np.random.Generator,
+    ) -> None:
+        self._system, self._recipe, self._rollouts = system, recipe, rollouts
+        self._safe, self._scale, self._rng = safe, scale, rng
+        self._inputs, self._chart = charts.derive(system)
+        span = SPAN / 2 if recipe.promise == "forever" else 1
+        self._shortest = math.ceil(span * recipe.horizon / rollouts.stepping.period)
+        self._longest = max(8 * self._shortest, _TRIAL_STEPS)
+        faces = system.region.sample_with_faces(2 * len(safe), rng)
+        self._pool = np.vstack([safe[min(_HELD_OUT, len(safe) // 2) :], faces[system.c(faces) > 0]])
+
+    def _untrained(self, rest: Rest | None, hidden: tuple[int, ...] = (1,)) -> Policy:
+        """With no output, so that the linear controller acts alone."""
+        uniform, controls = self._rng.uniform, len(self._system.controls)
+        layers = [
+            (uniform(-1, 1, (outputs, inputs)) * (3 / inputs) ** 0.5, uniform(-1, 1, outputs))
+            for inputs, outputs in itertools.pairwise([len(self._inputs.results), *hidden])
+        ]
+        layers.append((np.zeros((controls, hidden[-1])), np.zeros(controls)))
+        return Policy(self._inputs, rest, tuple(Layer(*(part.astype(np.float32) for part in one)) for one in layers))
+
+    def _follow(self, policy: Policy, count: int, steps: int) -> tuple[Outcomes, Flags]:
+        """The outcomes from some safe states, and which of them the filter would admit."""
+        outcomes = self._rollouts(policy, Loss(self._scale), self._safe[:count], steps)
+        return outcomes, (outcomes.least > self._rollouts.clearance) & ((outcomes.end < steps) | (policy.rest is None))
+
+    def rest_points(self, filter_period: float) -> list[Rest]:
+        """The best linear controller that stops wherever it can, and the best that returns to one point."""
+        steps, period = self._longest, self._rollouts.stepping.period
+
+        def merit(rest: Rest, starts: int) -> float:
+            near = rest.model_copy(update={"shape": np.array(rest.shape) / _TRIAL_SET})
+            return self._merit(*self._follow(self._untrained(near), starts, steps))
+
+        best: dict[bool, Rest] = {}
+        found = list(equilibria.candidates(self._system, self._chart, self._safe[:1024], period, self._rng))
+        # Where few states can be kept safe, it takes more of them to tell controllers apart.
+        share = max((merit(rest, _TRIAL_STARTS) for rest in found), default=0.0)
+        starts = int(min(_HELD_OUT, _TRIAL_STARTS / max(share, 1e-3)))
+        for rest in sorted(found, key=lambda rest: merit(rest, starts), reverse=True):
+            is_point = bool(rest.regulated.all())
+            sure = None if is_point in best else certified(self._system, rest, period)
+            if sure := sure and (sure if period == filter_period else certified(self._system, sure, filter_period)):
+                best[is_point] = sure
+        return list(best.values())
+
+    def _merit(self, outcomes: Outcomes, is_kept: Flags) -> float:
+        """The share of states kept safe, less a little for long rollouts, which make the filter slow."""
+        return float(np.mean(is_kept * (1 - _HASTE * np.log1p(outcomes.end / self._shortest))))
+
+    def _starts(self, rest: Rest | None, previous: Floats, is_kept: Flags, count: int) -> Floats:
+        """Half from anywhere, and half on the way from a state that was kept safe to one that was lost."""
+        rng, half = self._rng, count // 2
+        starts, kept, lost = rng.choice(self._pool, count), previous[is_kept], previous[~is_kept]
+        if rest is not None and len(kept) < 8:
+            kept = np.vstack([kept, rest.state])
+        if len(kept) and len(lost):
+            inner, outer = rng.choice(kept, half), rng.choice(lost, half)
+            between = self._system.region.settled(inner + rng.random((half, 1)) * (outer - inner))
+            is_safe = self._system.c(between) > 0
+            starts[:half][is_safe] = between[is_safe]
+        return starts
+
+    def _measure(self, policy: Policy) -> tuple[float, int]:
+        """The policy's merit on held-out states, and the length of rollout that it needs in training."""
+        if self._recipe.promise == "horizon":
+            return float(self._follow(policy, _HELD_OUT, self._shortest)[1].mean()), self._shortest
+        outcomes, is_kept = self._follow(policy, _HELD_OUT, self._longest if policy.rest else 8 * self._shortest)
+        steps, failures = float(self._shortest), outcomes.when[outcomes.least <= 0]
+        # Long enough to see most violations, and to come near to rest.
+        if len(failures):
+            steps = max(steps, min(1.5 * np.quantile(failures, 0.97), 10 * steps))
+        if policy.rest and is_kept.any():
+            steps = max(steps, np.median(outcomes.end[is_kept]))
+        return self._merit(outcomes, is_kept), int(steps)
+
+    def _preference(self, policy: Policy) -> float:
+        """Between walls, a backup that returns to one point never leaves the plant at one, so it wins a near tie."""
+        assert policy.rest is not None
+        region, relevant = self._system.region, self._system.equations.relevant
+        beyond = region.settled(3 * self._safe[:_HELD_OUT] - region.low - region.high)
+        is_outside = ((beyond < region.exit_low) | (beyond > region.exit_high))[:, relevant].any(1)
+        with np.errstate(all="ignore"):
+            if 2 * np.sum(self._system.c(beyond[is_outside]) > 0) > is_outside.sum():
+                return self._measure(policy)[0]
+        return self._follow(policy, _HELD_OUT, self._longest)[1].mean() * (1 + _NEAR_TIE * policy.rest.regulated.all())
+
+    def train(self, rests: list[Rest], report: Callable[[], object]) -> Policy:
+        """With several rest points, a short training of each decides between them."""
+        hidden, steps = self._recipe.backup.hidden, self._recipe.backup.steps
+        policies = [self._untrained(rest, hidden) for rest in rests] or [self._untrained(None, hidden)]
+        if len(policies) > 1:
+            trials = [self._descend(policy, steps // CHECKS, 1, lambda: None) for policy in policies]
+            policies = [max((policy for _, policy in trials), key=self._preference)]
+        return self._descend(policies[0], steps, CHECKS, report)[1]
+
+    def _descend(self, policy: Policy, count: int, checks: int, report: Callable[[], object]) -> tuple[float, Policy]:
+        """Take `count` steps, changing the policy, and return a copy of the best that a check saw, with its merit."""
+        # The library takes a second to import.
+        from safegym.training.soap import SOAP
+
+        settings, (merit, steps) = self._recipe.backup, self._measure(policy)
+        # The tensors share the policy's memory.
+        weights = [torch.from_numpy(part).requires_grad_() for layer in policy.layers for part in layer]
+        optimiser = SOAP(weights, betas=(0.9, 0.99), precondition_frequency=10, weight_decay=0.0)
+        starts, is_kept, length = self._safe[:0], np.zeros(0, bool), float(steps)
+        best, widths = (merit, copy.deepcopy(policy)), np.geomspace(*_WIDTHS, count)
+        for stage in np.array_split(np.arange(count), checks):
+            for step in stage:
+                batch = min(settings.rollouts, max(_LEAST_BATCH, int(_PERIODS / length)))
+                starts = self._starts(policy.rest, starts, is_kept, batch)
+                loss = Loss(self._scale, widths[step], self._recipe.refine.pull, _HOMING, _FLOOR * self._scale)
+                outcomes = self._rollouts(policy, loss, starts, steps, self._rng.random())
+                is_kept, length = outcomes.least > self._rollouts.clearance, outcomes.end.mean()
+                # An unstable plant's gradients have no bound, so no rollout may count for much more than most do.
+                sizes = outcomes.sizes.clip(max=np.quantile(outcomes.sizes, 0.9))
+                shares = (sizes / (sizes.sum() * SAMPLES + 1e-30)).astype(np.float32).repeat(SAMPLES)
+                with threads_for(0), torch.enable_grad():
+                    optimiser.zero_grad()
+                    outputs = _outputs(weights, torch.from_numpy(outcomes.features))
+                    outputs.backward(torch.from_numpy(outcomes.seeds * shares[:, None]))
+                    optimiser.param_groups[0]["lr"] = settings.learning_rate * min((step + 1) / 10, 1.02 - step / count)
+                    optimiser.step()
+            merit, steps = self._measure(policy)
+            # A later policy has learned more than the held-out states show, so it is kept unless it is clearly worse.
+            if merit >= best[0] * (1 - _CHANCE):
+                best = max(best[0], merit), copy.deepcopy(policy)
+            report()
+        return best

@@ -1,0 +1,101 @@
+"""What a fit for filtering does before it learns V: find the backup policy, and the horizon that it needs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from safegym.cbf.frozen import Layer, Policy
+from safegym.cbf.network import CBF
+from safegym.cbf.rest import Rest
+from safegym.codegen.programs import Program
+from safegym.filters.assembly import MAX_STEPS, proposal_reserve
+from safegym.systems.system import System
+from safegym.training import defaults, diagnosis
+from safegym.training.backups import CHECKS, BackupTrainer
+from safegym.training.failures import EmptySetError
+from safegym.training.gradients import Backpropagation, Loss
+from safegym.training.labels import BackupLabeller
+
+REPORTS = CHECKS + 1
+"""The steps of a progress bar that learning the backup takes."""
+_SAFE_STATES, _TIMED_STATES = 20_000, 4000
+_FINEST = 250
+"""Rollouts in training take periods longer than the filter's, if a horizon would otherwise have more than this many."""
+_LEAK = 0.005
+_LONGEST = 200
+"""The most that the filter's horizon may be, as a multiple of the recipe's."""
+
+
+class FilterFit:
+    def __init__(self, system: System, recipe: Any) -> None:
+        self._system, self._recipe, self._safe = system, recipe, defaults.safe_samples(system, _SAFE_STATES)
+        if recipe.promise == "forever" and (cause := diagnosis.running_out(system, self._safe[:1000])):
+            raise EmptySetError(cause)
+        longest = min(defaults.SPAN * recipe.horizon / _FINEST, system.time_scale / 2)
+        self._period = recipe.dt * max(1, math.floor(longest / recipe.dt))
+        self._stepping = system.stepping(self._period)
+
+    def _rollouts(self, cbf: CBF, reserve: float) -> Backpropagation:
+        return Backpropagation(self._system, self._stepping, reserve, cbf.tuning.clearance)
+
+    def learn_backup(self, cbf: CBF, rng: np.random.Generator, report: Callable[[], object]) -> None:
+        """Give the CBF its backup policy, and the horizon that it needs."""
+        system, recipe, rollouts = self._system, self._recipe, self._rollouts(cbf, cbf.tuning.reserve)
+        trainer = BackupTrainer(system, recipe, rollouts, self._safe, cbf.scale, rng)
+        rests = trainer.rest_points(recipe.dt) if recipe.promise == "forever" else []
+        if not rests and recipe.promise == "forever" and (cause := diagnosis.unwrapped_angle(system, self._safe[:100])):
+            raise EmptySetError(cause)
+        cbf.policy = trainer.train(rests, report)
+        if recipe.promise == "forever":
+            cbf.tuning = cbf.tuning.but(horizon=self._horizon(cbf.policy, rollouts, cbf.scale))
+
+    def _horizon(self, policy: Policy, rollouts: Backpropagation, scale: float) -> float:
+        """Long enough for nearly every safe state to reach the terminal set, or with none, for any to violate."""
+        recipe, starts = self._recipe, self._safe[-_TIMED_STATES:]
+        shortest = math.ceil(recipe.horizon / self._period)
+        most = min(_LONGEST * shortest, int(MAX_STEPS * recipe.dt / self._period))
+        steps = min(4 * defaults.SPAN * shortest, most)
+        while True:
+            outcomes = rollouts(policy, Loss(scale), starts, steps)
+            is_safe = outcomes.least > 0
+            if policy.rest:
+                times = outcomes.end[is_safe & (outcomes.end < steps)]
+                needed = 1.5 * np.quantile(times, 0.999) if len(times) else np.inf
+            else:
+                needed = 1.5 * outcomes.when[~is_safe].max(initial=0)
+            # With no terminal set, violations that never cease mean that the rest will violate too.
+            is_leaking = not policy.rest and np.sum(~is_safe & (2 * outcomes.when > steps)) > _LEAK * is_safe.sum()
+            if not is_safe.any() or (steps == most and (needed == np.inf or is_leaking)):
+                lost = outcomes.last[~is_safe] if not is_safe.all() else outcomes.last
+                cause = diagnosis.losses(self._system, lost, outcomes.end.max() * self._period)
+                raise EmptySetError(cause)
+            if needed < 0.75 * steps or steps == most:
+                return round(int(np.clip(math.ceil(needed), shortest, most)) * self._period, 12)
+            steps = min(2 * steps, most)
+
+    def state(self, cbf: CBF) -> dict[str, Any]:
+        """What `learn_backup` found, for a checkpoint."""
+        assert cbf.policy is not None
+        inputs, rest, layers = cbf.policy.inputs, cbf.policy.rest, cbf.policy.layers
+        weights = [[torch.from_numpy(part) for part in layer] for layer in layers]
+        return {
+            "inputs": inputs.model_dump(),
+            "rest": rest and rest.model_dump(),
+            "weights": weights,
+            "horizon": cbf.tuning.horizon,
+        }
+
+    def restore(self, cbf: CBF, state: dict[str, Any]) -> None:
+        layers = tuple(Layer(*(part.cpu().numpy() for part in layer)) for layer in state["weights"])
+        cbf.policy = Policy(Program(**state["inputs"]), state["rest"] and Rest(**state["rest"]), layers)
+        cbf.tuning = cbf.tuning.but(horizon=state["horizon"])
+
+    def labeller(self, cbf: CBF) -> BackupLabeller:
+        """V proposes controls, so it learns from the backup by which proposals are checked."""
+        steps, patience = (math.ceil(seconds / self._period) for seconds in (cbf.tuning.horizon, self._recipe.horizon))
+        return BackupLabeller(
+            self._rollouts(cbf, proposal_reserve(cbf.tuning.reserve)), steps, defaults.SPAN * patience
+        )

@@ -1,0 +1,86 @@
+"""A filter's margins: those that a fit starts from, and their tuning in closed loop."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from safegym.arrays import Floats
+from safegym.cbf.network import CBF
+from safegym.cbf.tuning import NEVER, Tuning
+from safegym.evaluation.closed_loop import ClosedLoop, Mismatch, stress
+from safegym.filters.safety import SafetyFilter
+from safegym.systems.equations import significant
+from safegym.training import levels
+
+REPORTS = 6
+"""How often `tune` reports if its first test holds."""
+_MARGIN, _CLEARANCE, _WIDE, _NEAR = 0.06, 0.02, 0.3, 0.3
+"""As shares of the CBF's scale: the first margin and clearance, a wide margin, and what is near the boundary."""
+_GAIN, _MAXIMAL_GAIN = 0.5, 0.2
+"""The share of its gap to the margin that the QP lets V close in one period."""
+_MAXIMAL_RESERVE = 0.05
+_BACKUP_SHARE, _TRIAL_EPISODES = 0.03, 40
+"""The margin widens only while hostile agents get the backup on more of their steps than this."""
+_WORTHWHILE, _PLENTY = 0.75, 0.75
+"""It must cut those steps to the first share, and beyond a wide one leave the second share of controls passing."""
+_WIDENINGS, _PROBES = 3, 4000
+_HARSH = Mismatch(weakness=0.01)
+
+
+def first_tuning(recipe: Any, scale: float) -> Tuning:
+    return Tuning(
+        dt=recipe.dt,
+        horizon=recipe.horizon,
+        reserve=max(recipe.reserve, _MAXIMAL_RESERVE) if recipe.maximal else recipe.reserve,
+        alpha=significant((_MAXIMAL_GAIN if recipe.maximal else _GAIN) / recipe.dt),
+        margin=significant(_MARGIN * scale),
+        clearance=significant(_CLEARANCE * scale),
+        certain=NEVER,
+    )
+
+
+def _model_error(cbf: CBF, seeds: Floats) -> float:
+    """How much lower c can be after one filtered period on the test's plant than on the model, near the boundary."""
+    system, safety = cbf.system, SafetyFilter(cbf)
+    x = seeds[:_PROBES][safety.admits(seeds[:_PROBES])]
+    controls = safety(x, system.vertices[np.arange(len(x)) % len(system.vertices)]).control
+    exact = system.c(safety.predict(x, controls))
+    _HARSH.hold(system, safety.dt, x, controls)
+    shortfalls = (exact - system.c(x))[exact < _NEAR * cbf.scale]
+    return float(np.quantile(shortfalls, 0.95)) if len(shortfalls) else 0.0
+
+
+def _steer_clear(cbf: CBF, rng: np.random.Generator) -> None:
+    """The backup changes a control more than the QP does, so widen the QP's margin as long as that spares it work."""
+    seed = rng.integers(2**32)
+
+    def trial(margin: float) -> ClosedLoop:
+        return stress(SafetyFilter(cbf, margin=margin), _TRIAL_EPISODES, np.random.default_rng(seed))
+
+    share = trial(margin := cbf.tuning.margin).backup_share
+    while share > _BACKUP_SHARE and (margin := 2 * margin) <= 2 * _WIDE * cbf.scale:
+        wider = trial(margin)
+        is_affordable = margin <= _WIDE * cbf.scale or wider.passing_share >= _PLENTY
+        if is_affordable and wider.backup_share < _WORTHWHILE * share:
+            share, cbf.tuning = wider.backup_share, cbf.tuning.but(margin=margin)
+
+
+def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, report: Callable[[], object]) -> ClosedLoop:
+    """Set the level at which V vouches for a state, and widen the filter's margins until its test holds."""
+    clearance = significant(max(cbf.tuning.clearance, _model_error(cbf, seeds)))
+    for attempt in range(_WIDENINGS + 1):
+        margin = max(cbf.tuning.margin, 2 * clearance * 2**attempt)
+        cbf.tuning = cbf.tuning.but(clearance=clearance * 2**attempt, margin=margin)
+        cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
+        report()
+        _steer_clear(cbf, rng)
+        is_last = attempt == _WIDENINGS
+        result = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=not is_last, on_agent=report)
+        if result.holds or is_last or not result.episodes:
+            break
+    cbf.tuning = cbf.tuning.but(holds=result.holds)
+    if not result.holds:
+        warnings.warn(f"the filter did not hold in closed loop: {result.fault}", stacklevel=4)
+    return result

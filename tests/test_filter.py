@@ -167,7 +167,8 @@ def test_the_backup_brakes_where_the_qp_would_let_the_mass_hit_the_wall():
         control, status, _ = checked(x, [0.5])
         if status == FilterStatus.BACKUP:
             assert control[0] < plain(x, [0.5]).control[0]
-            assert not checked.admits(checked.predict(x, plain(x, [0.5]).control))
+            p, v = checked.predict(x, plain(x, [0.5]).control)
+            assert p + v**2 / (2 * 0.94 * 0.5) > 0.98
         statuses.append(status)
         x = checked.predict(x, control)
         assert abs(x[0] + x[1] * abs(x[1])) < 1

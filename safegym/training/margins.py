@@ -25,6 +25,8 @@ _BACKUP_SHARE, _TRIAL_EPISODES = 0.03, 40
 """The margin widens only while hostile agents get the backup on more of their steps than this."""
 _WORTHWHILE, _PLENTY = 0.75, 0.75
 """It must cut those steps to the first share, and beyond a wide one leave the second share of controls passing."""
+_MOST_REPEATS, _QUICK_CHECK = 10, 300
+"""A longer test has as many times the episodes as the horizon goes into this many periods."""
 _WIDENINGS, _PROBES = 3, 4000
 _HARSH = Mismatch(weakness=0.01)
 
@@ -78,6 +80,10 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
         _steer_clear(cbf, rng)
         is_last = attempt == _WIDENINGS
         result = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=not is_last, on_agent=report)
+        # UNSAFE steps are near misses. Where checks are short, there is time to see whether they can end worse.
+        repeats = min(_MOST_REPEATS, int(_QUICK_CHECK * cbf.tuning.dt / cbf.tuning.horizon))
+        if result.holds and result.unsafe_share and repeats > 1:
+            result = stress(SafetyFilter(cbf), repeats * episodes, rng, _HARSH, give_up=not is_last, on_agent=report)
         if result.holds or is_last or not result.episodes:
             break
     cbf.tuning = cbf.tuning.but(holds=result.holds)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from safegym.systems.mirrors import Mirror
     from safegym.systems.registry import make_system
     from safegym.systems.system import System
+    from safegym.systems.uncertainty import Uncertainty
     from safegym.systems.variables import Control, State
     from safegym.training.trainer import VertexCBFTrainer
 
@@ -37,6 +38,7 @@ __all__ = [
     "SystemEnv",
     "SystemVectorEnv",
     "Task",
+    "Uncertainty",
     "VectorCBFSafetyWrapper",
     "VertexCBFTrainer",
     "load_cbf",
@@ -59,6 +61,7 @@ _HOMES = {
     "SystemEnv": "envs.single",
     "SystemVectorEnv": "envs.vector",
     "Task": "envs.task",
+    "Uncertainty": "systems.uncertainty",
     "VectorCBFSafetyWrapper": "filters.vector_wrapper",
     "VertexCBFTrainer": "training.trainer",
     "load_cbf": "cbf.network",

@@ -11,11 +11,9 @@ from robots import Sled
 import safegym
 from safegym import Control, State, System
 from safegym import math as sm
-from safegym.cbf import barriers
 from safegym.codegen import cache, integrator
 from safegym.codegen.integrator import Stepping
 from safegym.systems.constraints import Rectangle
-from safegym.systems.equations import Equations
 from safegym.systems.plant import compile_plant
 
 FUNCTIONS = "sin", "cos", "tan", "tanh", "exp", "log", "atan"
@@ -51,21 +49,17 @@ def test_the_elementary_functions_are_the_c_librarys_at_any_batch_size(rng):
 
 
 def test_parameters_and_a_disturbance_given_at_run_time_act_as_if_declared(rng):
-    cbf = safegym.load_cbf("CartPole")
-    equations, stepping = Equations(cbf.system, ["pole_mass", "length"], ["omega"]), Stepping(0.02, 1, "euler")
-    x, u, errors = 0.5 * cbf.system.region.sample(3, rng), rng.uniform(-5, 5, (3, 1)), rng.uniform(0.3, 0.9, (3, 3))
-    ends, nominal = x.copy(), x.copy()
-    compile_plant(equations, stepping).hold(ends, u, errors)
-    compile_plant(equations, stepping).hold(nominal, u)
+    uncertainty = {"parameters": {"pole_mass": (0.3, 0.9), "length": (0.3, 0.9)}, "disturbance": {"omega": 1}}
+    system, stepping = safegym.make_system("CartPole", {"uncertainty": uncertainty}), Stepping(0.02, 1, "euler")
+    x, u, errors = 0.5 * system.region.sample(3, rng), rng.uniform(-5, 5, (3, 1)), rng.uniform(0.3, 0.9, (3, 3))
+    ends, nominal, exact = x.copy(), x.copy(), safegym.make_system("CartPole")
+    compile_plant(system.equations, stepping).hold(ends, u, errors)
+    compile_plant(system.equations, stepping).hold(nominal, u)
     for row, (mass, length, push) in enumerate(errors):
         other = safegym.make_system("CartPole", {"pole_mass": mass, "length": length})
         expected = x[row] + 0.02 * (other.f(x[row]) + other.g(x[row]) @ u[row] + [0, 0, 0, push])
         np.testing.assert_allclose(ends[row], expected, atol=1e-12)
-    np.testing.assert_allclose(nominal.T, integrator.hold(cbf.system.functions("numpy"), stepping, x.T, u.T)[0])
-    exact, open_ended = (barriers.lie(barriers.compile_barrier(cbf, given), x, 1) for given in (None, equations))
-    np.testing.assert_allclose(np.c_[open_ended], np.c_[exact], atol=1e-12)
-    with pytest.raises(ValueError, match="did you mean 'pole_mass'"):
-        Equations(cbf.system, ["polemass"])
+    np.testing.assert_allclose(nominal.T, integrator.hold(exact.functions("numpy"), stepping, x.T, u.T)[0])
 
 
 class Runner(System):

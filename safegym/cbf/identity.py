@@ -29,10 +29,12 @@ def describe(system: System) -> dict[str, Any]:
     description = {
         "name": system.name,
         "built_in": registry.is_built_in(system),
-        "parameters": system.parameters,
+        # An exact system is described as it was before there was any other kind.
+        "parameters": {key: value for key, value in system.parameters.items() if key != "uncertainty" or value},
         "states": [dataclasses.asdict(state) for state in system.states],
         "controls": [dataclasses.asdict(control) for control in system.controls],
     }
+    description |= {"errors": system.errors.described()} if system.uncertainty else {}
     return dict(json.loads(pydantic_core.to_json(description, fallback=plain)))
 
 
@@ -65,8 +67,11 @@ def _differences(described: dict[str, Any], marks: dict[str, np.ndarray], system
     found += [f"its {meaning} differs" for key, meaning in _MEANINGS.items() if not agree(marks[key], values[key])]
     # A parameter can change the plant between the probes, as a small obstacle does.
     named = _changes(described["parameters"], now["parameters"]) if described["name"] == now["name"] else []
-    spelled_out = [change for change in named if not change.startswith(("domain ", "limits ", "saturate "))]
-    return spelled_out + found
+    seen_elsewhere = "domain ", "limits ", "saturate ", "uncertainty "
+    spelled_out = [change for change in named if not change.startswith(seen_elsewhere)]
+    old, new = described.get("errors", {}), now.get("errors", {})
+    none = dict.fromkeys(old | new, "none")
+    return spelled_out + _changes(none | old, none | new, "uncertainty.") + found
 
 
 def fit_command(system: System) -> str:
@@ -81,7 +86,7 @@ def fit_command(system: System) -> str:
         defaults = {field.name: field.default for field in dataclasses.fields(system)}
         defaults |= {"domain": {}, "limits": {}, "constraints": []}
     changed = [
-        f"params.{key}={json.dumps(value)}" for key, value in now["parameters"].items() if value != defaults[key]
+        f"params.{key}={json.dumps(value)}" for key, value in now["parameters"].items() if value != defaults.get(key)
     ]
     return shlex.join(["python", "-m", "safegym.training.fit", "--env", target, *changed])
 
@@ -111,5 +116,6 @@ def require_same_dynamics(trained: System, system: System) -> None:
     marks, alike = fingerprint(trained), len(trained.states) == len(system.states)
     values = fingerprint(system, marks["states"]) if alike else {}
     parts = [_MEANINGS[key] for key in ("f", "g", "vertices") if not (alike and agree(marks[key], values[key]))]
+    parts += ["uncertainty"] * (trained.errors.described() != system.errors.described())
     for part in parts + ["saturation of their states"] * (_ranges_kept(trained) != _ranges_kept(system)):
         raise ValueError(f"several CBFs need one plant, but {trained.name} and {system.name} differ in the {part}")

@@ -41,6 +41,7 @@ class _Plant(pydantic.BaseModel):
     parameters: dict[str, Any]
     states: list[dict[str, Any]]
     controls: list[dict[str, Any]]
+    errors: dict[str, Any] = {}
 
 
 class _Policy(pydantic.BaseModel):

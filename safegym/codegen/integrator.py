@@ -24,8 +24,9 @@ def step(plant: SimpleNamespace, method: str, x: Any, k1: Any, u: Any, w: Any, h
     return shift(shift(shift(shift(x, k1, h / 6), k2, h / 3), k3, h / 3), k4, h / 6)
 
 
-def hold(plant: SimpleNamespace, stepping: Stepping, x: Any, u: Any, w: Any = ()) -> tuple[Any, Any]:
-    """In NumPy or torch: the state one period on, and the least c after any substep."""
+def hold(plant: SimpleNamespace, stepping: Stepping, x: Any, u: Any, w: Any = None) -> tuple[Any, Any]:
+    """In NumPy or torch: the state one period on, and the least c after any substep. By default w is the model's."""
+    w = plant.nominal if w is None else w
     least, h = None, stepping.period / stepping.substeps
     for _ in range(stepping.substeps):
         x = plant.wrap(plant.saturate(step(plant, stepping.method, x, plant.rate(x, u, w), u, w, h)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from safegym.arrays import Floats
 from safegym.codegen.integrator import Stepping
-from safegym.filters.transitions import Transitions, change, predicted_change
+from safegym.filters.transitions import Transitions, predicted_change
 from safegym.systems.system import System
 
 _FACTORS = (0.01, 0.1, 0.2, 0.25, 1 / 3, 0.4, 0.5, 2, 2.5, 3, 4, 5, 10, 100)
@@ -71,7 +71,9 @@ def likely_cause(system: System, stepping: Stepping, steps: Transitions, index: 
     def error(mistake: _Mistake) -> float:
         before, after = steps.before @ mistake.states, steps.after @ mistake.states
         held = stepping._replace(period=stepping.period * mistake.time)
-        gap = change(system, before, after) - predicted_change(system, held, before, on_time_or_late @ mistake.controls)
+        gap = system.region.change(before, after) - predicted_change(
+            system, held, before, on_time_or_late @ mistake.controls
+        )
         # Back in the reported units, so that shrinking a state does not shrink its error.
         squares = np.square(gap @ np.linalg.inv(mistake.states) / scales).sum(-1)
         return float(np.nan_to_num(np.quantile(squares, 0.75, axis=1), nan=np.inf).min())

@@ -18,7 +18,7 @@ from scipy.special import betaincinv
 
 from safegym.arrays import Flags, Floats
 from safegym.filters.diagnosis import likely_cause
-from safegym.filters.transitions import Transitions, change, predicted_change
+from safegym.filters.transitions import Transitions, predicted_change
 from safegym.systems.system import System
 
 WINDOW = 20
@@ -133,7 +133,10 @@ class ModelCheck:
         if not steps.usable.any():
             return
         controls, x = self._delivered(history)[:, -length:], steps.before
-        observed, predicted = change(system, x, steps.after), predicted_change(system, self._stepping, x, controls)
+        observed, predicted = (
+            system.region.change(x, steps.after),
+            predicted_change(system, self._stepping, x, controls),
+        )
         drift, gains = dt * system.f(x), dt * system.g(x)
         pushes, authority = gains * controls[:, :, None], gains * system.control_set.half_range
         doubt = self._drift_variance(x + observed, x + predicted[0], x + drift + pushes[0].sum(-1))

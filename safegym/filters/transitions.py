@@ -1,6 +1,5 @@
 """Recorded steps of a plant, and how its states changed in them."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -25,20 +24,9 @@ class Transitions(NamedTuple):
         return Transitions._make(column[which] for column in self)
 
 
-def change(system: System, before: Floats, after: Floats) -> Floats:
-    """after − before, the short way round for angles and rotations."""
-    if quaternion := system.region.quaternion:
-        after = after.copy()
-        alignment = (before[..., quaternion] * after[..., quaternion]).sum(-1, keepdims=True)
-        after[..., quaternion] *= np.where(alignment < 0, -1, 1)
-    difference = after - before
-    turns = np.round(difference / math.tau) * [state.periodic for state in system.states]
-    return difference - math.tau * turns
-
-
 def predicted_change(system: System, stepping: Stepping, before: Floats, controls: Floats) -> Floats:
     """The model's change over one period, for controls (..., N, nu) at the states (N, nx)."""
     after = np.array(np.broadcast_to(before, controls.shape[:-1] + before.shape[-1:]), order="C")
     rows = np.ascontiguousarray(controls).reshape(-1, controls.shape[-1])
     compile_plant(system.equations, stepping).hold(after.reshape(len(rows), -1), rows)
-    return change(system, before, after)
+    return system.region.change(before, after)

@@ -72,6 +72,16 @@ class Domain:
         x[..., self.angles] -= math.tau * np.rint(x[..., self.angles] / math.tau)
         return np.where(self.can_leave, x, self.normalised(x).clip(self.low, self.high))
 
+    def change(self, before: NDArray[np.float64], after: NDArray[np.float64]) -> NDArray[np.float64]:
+        """after − before, the short way round for angles and rotations."""
+        if self.quaternion:
+            after = after.copy()
+            alignment = (before[..., self.quaternion] * after[..., self.quaternion]).sum(-1, keepdims=True)
+            after[..., self.quaternion] *= np.where(alignment < 0, -1, 1)
+        difference = after - before
+        difference[..., self.angles] -= math.tau * np.rint(difference[..., self.angles] / math.tau)
+        return difference
+
     def describe(self, x: NDArray[np.float64]) -> str:
         return ", ".join(f"{name}={value:.4g}" for name, value in zip(self.names, x, strict=True))
 

@@ -11,7 +11,6 @@ from safegym import math
 from safegym.codegen import executors
 from safegym.codegen.executors import function_source
 from safegym.codegen.tracing import as_expression, symbols, traced
-from safegym.errors import unknown
 from safegym.math import Scalar, primitives
 from safegym.systems.variables import Named, State
 
@@ -30,34 +29,39 @@ def scaled(state: State, value: Scalar) -> Scalar:
     return (value - (state.high + state.low) / 2) / ((state.high - state.low) / 2)
 
 
-def _with_symbols(system: "System", parameters: dict[str, sympy.Symbol]) -> "System":
-    """A stand-in for the system, for its `dynamics` alone, in which some parameters are symbols."""
-    floats = [name for name, value in system.parameters.items() if isinstance(value, float)]
-    for name in parameters.keys() - floats:
-        raise ValueError(f"{system.name}: {unknown('float parameter', name, floats)}")
+def _stand_in(system: "System", parameters: dict[str, Any]) -> "System":
+    """The system with other values, or symbols, for some parameters. Only its equations may be asked for."""
+    if not parameters:
+        return system
     stand_in = object.__new__(type(system))
     vars(stand_in).update(system.parameters | parameters, states=system.states, controls=system.controls)
     return stand_in
 
 
 class Equations:
-    """ẋ = f(x, w) + g(x, w)u and c(x), symbolically.
+    """ẋ = rates(x, u, w) and c(x), symbolically; f and g are for the model's own w. See `Errors` for w."""
 
-    w is what is given only at run time: the values of some `parameters`, then what is added to the rates of the
-    `disturbed` states. For an exact plant it is empty.
-    """
-
-    def __init__(self, system: "System", parameters: Sequence[str] = (), disturbed: Sequence[str] = ()) -> None:
-        self.states, self.name = system.states, type(system).__name__
+    def __init__(self, system: "System") -> None:
+        declared = system.declared
+        self.states, self.name, self.errors = system.states, system.name, declared.errors
         self.x, self.u = symbols("x", len(system.states)), symbols("u", len(system.controls))
-        self.w = symbols("w", len(parameters) + len(disturbed))
-        names = [state.name for state in system.states]
+        self.w, self.nominal = symbols("w", len(self.errors.nominal)), self.errors.nominal
         self.region, self.quaternion = system.region, system.region.quaternion
-        x, u = Named(system.states, self.x), Named(system.controls, self.u)
-        model = _with_symbols(system, dict(zip(parameters, self.w, strict=False))) if parameters else system
-        self.nominal = np.array([system.parameters[name] for name in parameters] + [0.0] * len(disturbed))
-        """The w of the system as declared."""
+        if system is declared:
+            self._trace_dynamics(system)
+            self._trace_constraint(system)
+        else:
+            self._add_actuators(declared)
+        model = [rate.xreplace(dict(zip(self.w, map(sympy.Float, self.nominal), strict=True))) for rate in self.rates]
+        self.f = [rate.xreplace(dict.fromkeys(self.u, sympy.S.Zero)) for rate in model]
+        self.g = [[rate.diff(control) for control in self.u] for rate in model]
 
+    def _trace_dynamics(self, system: "System") -> None:
+        errors, names, w, felt = self.errors, self.region.names, iter(self.w), list(self.u)
+        model = _stand_in(system, dict(zip(errors.parameters, w, strict=False)))
+        for j in errors.offset:
+            felt[j] += next(w)
+        x, u = Named(system.states, self.x), Named(system.controls, felt)
         rates = traced(f"{self.name}.dynamics", model.dynamics, x, u)
         rates = list(rates) if isinstance(rates, Sequence | np.ndarray | sympy.MatrixBase) else [rates]
         if len(rates) != len(names):
@@ -68,25 +72,44 @@ class Equations:
             self._periodic(as_expression(f"{self.name}.dynamics: the rate of {name!r}", rate))
             for name, rate in zip(names, rates, strict=True)
         ]
-        for name, push in zip(disturbed, self.w[len(parameters) :], strict=True):
-            self.rates[self.region.index(name)] += push
-        self.f = [rate.xreplace(dict.fromkeys(self.u, sympy.S.Zero)) for rate in self.rates]
-        self.g = [[rate.diff(control) for control in self.u] for rate in self.rates]
-        for name, rate, row in zip(names, self.rates, self.g, strict=True):
-            switches = [choice.args[0] for choice in rate.atoms(primitives.select)]
+        for i in errors.disturbed:
+            self.rates[i] += next(w)
+        for name, rate in zip(names, self.rates, strict=True):
+            parts = [*map(rate.diff, self.u), *(choice.args[0] for choice in rate.atoms(primitives.select))]
             for control, symbol in zip(system.controls, self.u, strict=True):
-                if any(part.has(symbol) for part in [*row, *switches]):
+                if any(part.has(symbol) for part in parts):
                     raise ValueError(
                         f"{self.name}.dynamics: the rate of {name!r} is not affine in the control {control.name!r}. "
                         "Make the nonlinear term the control, or make this control a state and its rate the control."
                     )
-        where = f"{self.name}.constraint"
+
+    def _own_constraint(self, system: "System") -> sympy.Expr:
+        where, x = f"{self.name}.constraint", Named(system.states, self.x)
         parts = [traced(where, part, x, system) for part in system.constraints] or [traced(where, system.constraint, x)]
-        self.c = self.own_c = math.minimum(*(self._periodic(as_expression(where, part)) for part in parts))
+        return math.minimum(*(self._periodic(as_expression(where, part)) for part in parts))
+
+    def _trace_constraint(self, system: "System") -> None:
+        self.c = self.own_c = self._own_constraint(system)
+        for name, symbol, *ends in zip(self.errors.parameters, self.w, self.errors.low, self.errors.high, strict=False):
+            if any(self._own_constraint(_stand_in(system, {name: float(end)})) != self.c for end in ends):
+                raise ValueError(
+                    f"{self.name}: uncertainty.parameters: {name!r} is part of the constraint, which must be known. "
+                    "Write the constraint with its most cautious value, as a parameter of its own."
+                )
+            if not any(rate.has(symbol) for rate in self.rates):
+                raise ValueError(f"{self.name}: uncertainty.parameters: the dynamics do not depend on {name!r}")
         if walls := [
             i for i, s in enumerate(self.states) if system.enclosed and s.enclosed and self.region.can_leave[i]
         ]:
             self._enclose(walls)
+
+    def _add_actuators(self, declared: "System") -> None:
+        """The declared plant feels its lagging actuators' states, which follow the controls."""
+        own = declared.equations
+        pairs = list(zip(declared.lagging, self.x[len(own.x) :], strict=True))
+        self.rates = [rate.xreplace({self.u[j]: actuator for j, actuator in pairs}) for rate in own.rates]
+        self.rates += [(self.u[j] - actuator) / self.errors.lags[j] for j, actuator in pairs]
+        self.c, self.own_c = own.c, own.own_c
 
     def _periodic(self, expression: sympy.Expr) -> sympy.Expr:
         """The expression, made the same for an angle and for that angle with whole turns added."""
@@ -130,9 +153,10 @@ class Equations:
             wrapped[i] = x[i] / math.norm(*(x[j] for j in self.quaternion))
         return "".join(
             [
-                function_source("rate(x, u, w=())", self.rates),
-                function_source("drift(x, w=())", self.f),
-                function_source("gains(x, w=())", [gain for row in self.g for gain in row]),
+                f"nominal = {tuple(self.nominal.tolist())}\n",
+                function_source("rate(x, u, w=nominal)", self.rates),
+                function_source("drift(x)", self.f),
+                function_source("gains(x)", [gain for row in self.g for gain in row]),
                 function_source("constraint(x)", self.c),
                 function_source("shift(x, k, h)", [v + h * k for v, k in zip(x, slope, strict=True)]),
                 function_source("saturate(x)", saturated),

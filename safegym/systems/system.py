@@ -1,5 +1,6 @@
 """`System`: a control-affine plant ẋ = f(x) + g(x)u and its constraint c(x) ≥ 0."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -23,10 +24,12 @@ from safegym.systems.domain import Domain
 from safegym.systems.equations import PROBES, Equations, significant
 from safegym.systems.mirrors import Mirror, holding
 from safegym.systems.quantities import Range
+from safegym.systems.uncertainty import Errors, Uncertainty
 from safegym.systems.variables import Control, Named, State, position
 
 _MAX_SUBSTEPS = 10_000
 _DERIVED = {"f", "g", "c", "vertices", "name", "parameters", "region", "control_set", "equations", "time_scale"}
+_DERIVED |= {"errors", "lagging", "extended", "declared"}
 
 
 def check_period(dt: Any) -> float:
@@ -44,6 +47,11 @@ class _Parameterised:
         # Without its annotation, a dataclass would ignore a subclass's new default.
         restated = {name: field.type for name, field in inherited.items() if name in vars(cls)}
         cls.__annotations__ = restated | cls.__annotations__
+        for name in restated:
+            if not isinstance(default := vars(cls)[name], dataclasses.Field) and isinstance(
+                default, dict | Uncertainty
+            ):
+                setattr(cls, name, dataclasses.field(default_factory=functools.partial(copy.deepcopy, default)))
         dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False)
 
 
@@ -95,6 +103,8 @@ class System(_Parameterised):
     """Whether the domain's bounds join the constraint."""
     saturate: bool = True
     """Whether the states declared as saturated are clipped."""
+    uncertainty: Uncertainty = dataclasses.field(default_factory=Uncertainty)
+    """How far the real plant may be from the equations. A mapping serves too."""
 
     def __init_subclass__(cls) -> None:
         for name in sorted((vars(cls).keys() | cls.__annotations__.keys()) & _DERIVED):
@@ -127,7 +137,9 @@ class System(_Parameterised):
             states = tuple(dataclasses.replace(state, saturated=False) for state in states)
         vars(self).update(states=states, controls=self._variables("controls", Control, self.limits))
         self._check_on_samples()
-        vars(self).update(mirrors=tuple(holding(self)))
+        # A range need not be symmetric, nor need two actuators that a mirror swaps be alike.
+        keeps_mirrors = not (self.errors.parameters or self.lagging or np.ptp(self.errors.actuators))
+        vars(self).update(mirrors=tuple(holding(self)) if keeps_mirrors else ())
 
     def _variables(self, attribute: str, kind: type, ranges: dict[str, tuple[float, float]]) -> tuple[Any, ...]:
         declared = getattr(self, attribute, None)
@@ -153,6 +165,10 @@ class System(_Parameterised):
             row, column = np.argwhere(~finite)[0]
             part = [*(f"the rate of {state.name!r}" for state in self.states), "the constraint"][column]
             raise ValueError(f"{self.name}: {part} is not finite at {self.region.describe(x[row])}")
+        with np.errstate(all="ignore"):
+            for w in (self.errors.low, self.errors.high) if self.errors.parameters else ():
+                if not all(np.isfinite(rate).all() for rate in self.functions("numpy").rate(x.T, self.vertices[0], w)):
+                    raise ValueError(f"{self.name}: the dynamics are not finite at an end of uncertainty.parameters")
         if not self.equations.relevant:
             raise ValueError(f"{self.name}: the constraint depends on no state")
 
@@ -168,7 +184,7 @@ class System(_Parameterised):
 
     @property
     def name(self) -> str:
-        return type(self).__name__
+        return type(self.declared).__name__
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -187,6 +203,34 @@ class System(_Parameterised):
     def vertices(self) -> NDArray[np.float64]:
         """The corners of the control set, (M, nu)."""
         return self.control_set.vertices
+
+    @functools.cached_property
+    def errors(self) -> Errors:
+        """The uncertainty as numbers."""
+        return Errors(self)
+
+    @functools.cached_property
+    def lagging(self) -> list[int]:
+        """The controls that reach the plant through a lag."""
+        return self.errors.lagging(self)
+
+    @functools.cached_property
+    def extended(self) -> "System":
+        """The system with a further state for each lagging actuator. This is what a CBF is a function of."""
+        return _WithActuators(plant=self) if self.lagging else self
+
+    @property
+    def declared(self) -> "System":
+        """The user's own system, of which this may be the extension."""
+        return self.plant if isinstance(self, _WithActuators) else self
+
+    def extend(self, x: Any) -> Any:
+        """States of the extended system. Actuators that x leaves out are at the middle of their range."""
+        declared = self.declared
+        if not declared.lagging or x.shape[-1] != len(declared.states):
+            return x
+        components = [x[..., i] for i in range(x.shape[-1])]
+        return executors.stack(components + self.control_set.middle[declared.lagging].tolist(), components[0])
 
     @functools.cached_property
     def equations(self) -> Equations:
@@ -245,3 +289,23 @@ class System(_Parameterised):
                 f"dt={period:g} s is far too long for {self.name}, whose usual dt is {self.default_period:g}"
             )
         return Stepping(period, substeps, "rk4")
+
+
+class _WithActuators(System):
+    """`Equations` derives its dynamics and its constraint from the plant's."""
+
+    plant: System
+
+    def __post_init__(self) -> None:
+        plant, taken = self.plant, set(self.plant.region.names)
+        actuators = []
+        for control in (plant.controls[j] for j in plant.lagging):
+            name = f"{control.name}_actuator"
+            while name in taken:
+                name += "_"
+            actuators.append(State(name, control.low, control.high, control.unit, saturated=True))
+        shared = {
+            name: getattr(plant, name) for name in ("controls", "control_set", "quaternion", "errors", "enclosed")
+        }
+        vars(self).update(shared, states=(*plant.states, *actuators), dt=plant.default_period, lagging=[])
+        vars(self).update(uncertainty=plant.uncertainty)

@@ -78,7 +78,9 @@ def _pullbacks(equations: Equations, method: str, inputs: Program, chart: Progra
     def step_back(plain: Any, states: Table, controls: Table, adjoint: Table, in_control: Table, h: Value) -> None:
         plant = executors.run(text, (tape := Tape(plain)).functions)
         x, u = tape.watch(states.read(nx)), tape.watch(controls.read(nu))
-        end = plant.wrap(plant.saturate(integrator.step(plant, method, x, plant.rate(x, u), u, (), tape.watch([h])[0])))
+        end = plant.wrap(
+            plant.saturate(integrator.step(plant, method, x, plant.rate(x, u), u, plant.nominal, tape.watch([h])[0]))
+        )
         gradient, earlier = tape.pull_back(end, adjoint.read(nx), [*x, *u]), in_control.read(nu)
         adjoint.write(*gradient[:nx])
         in_control.write(*(a + b for a, b in zip(earlier, gradient[nx:], strict=True)))

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from safegym.envs.task import Task
     from safegym.envs.vector import SystemVectorEnv
     from safegym.filters.layer import CBFLayer
+    from safegym.filters.loop import ControlLoop
     from safegym.filters.safety import SafetyFilter
     from safegym.filters.status import FilterResult, FilterStatus
     from safegym.filters.vector_wrapper import VectorCBFSafetyWrapper
@@ -28,6 +29,7 @@ __all__ = [
     "CBFLayer",
     "CBFSafetyWrapper",
     "Control",
+    "ControlLoop",
     "FilterResult",
     "FilterStatus",
     "Mirror",
@@ -51,6 +53,7 @@ _HOMES = {
     "CBFLayer": "filters.layer",
     "CBFSafetyWrapper": "filters.wrapper",
     "Control": "systems.variables",
+    "ControlLoop": "filters.loop",
     "FilterResult": "filters.status",
     "FilterStatus": "filters.status",
     "Mirror": "systems.mirrors",

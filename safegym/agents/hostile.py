@@ -42,11 +42,14 @@ class Adversary:
 
     def __init__(self, cbf: AnyCBF, steps: int = 1) -> None:
         self._barrier, self._vertices = barriers.compile_barrier(cbf), cbf.system.vertices
+        self._extend = cbf.system.extend
         self._due, self._held = itertools.cycle([True] + [False] * (steps - 1)), self._vertices[:0]
 
     def __call__(self, states: Floats) -> Floats:
         if next(self._due) or len(self._held) != len(states):
-            gains = barriers.lie(self._barrier, np.ascontiguousarray(states, float), self._vertices.shape[1])[2]
+            gains = barriers.lie(
+                self._barrier, self._extend(np.ascontiguousarray(states, float)), self._vertices.shape[1]
+            )[2]
             self._held = self._vertices[(gains @ self._vertices.T).argmin(1)]
         return self._held.copy()
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from safegym.cbf.barriers import Barrier, Evaluation, evaluate, new_evaluation
 from safegym.cbf.laws import DEPTH, LINEAR, C, Law, sense, steer
+from safegym.cbf.opponents import Moves, Opponent, aim, choose, displace, new_moves
 from safegym.cbf.sines import Signals, new_signals
 from safegym.codegen.jit import copy, inlined, inner
 from safegym.codegen.structs import Indices, Matrix, Struct, Vector
@@ -26,6 +27,8 @@ class Certificate(Struct):
     barrier: Barrier
     laws: tuple[Law, ...]
     """Its learned backup, if it has one. Otherwise the backup is the vertex that raises V fastest."""
+    opponents: tuple[Opponent, ...]
+    """What plays the plant's errors, if it has any."""
     level: float
     """Under a learned backup, V is of interest only from this level up."""
 
@@ -45,14 +48,20 @@ class Backup(Struct):
     damped: bool
     """With strong actuators, whole periods of the best vertex make the plant chatter, and what a rollout shows then
     hangs on rounding. Damped, it settles instead. The paper's policy is not damped."""
+    bounds: Matrix
+    """Those of the errors that it is tried against. See `opponents.bounds`."""
 
 
 class Rollouts(Struct):
     """The memory of some rollouts."""
 
+    starts: Matrix
     x: Matrix
+    seen: Matrix
+    """The estimate of x, by which the backups go. Without errors it is the same array."""
     errors: Matrix
     """The plant's w."""
+    moves: Moves
     control: Matrix
     """The control that led to x."""
     least: Vector
@@ -73,14 +82,20 @@ class Rollouts(Struct):
 
 def new_rollouts(model: Model, rows: int, states: int) -> Rollouts:
     controls, networks = len(model.controls.center), [cbf.barrier.network for cbf in model.cbfs]
+    opponents, x = [opponent for cbf in model.cbfs for opponent in cbf.opponents], np.zeros((rows, states))
+    at = new_evaluation(networks, rows, states, controls)
+    signals = new_signals([law.network for cbf in model.cbfs for law in cbf.laws] or networks, rows)
     return Rollouts(
-        x=np.zeros((rows, states)),
+        starts=x.copy(),
+        x=x,
+        seen=x.copy() if opponents else x,
+        moves=new_moves(opponents, signals, at.costate),
         errors=model.cbfs[0].plant.nominal.repeat(rows, 0),
         control=np.zeros((rows, controls)),
         least=np.zeros(rows),
-        at=new_evaluation(networks, rows, controls),
+        at=at,
         sensed=np.zeros((rows, LINEAR + controls)),
-        signals=new_signals([law.network for cbf in model.cbfs for law in cbf.laws] or networks, rows),
+        signals=signals,
         previous_x=np.zeros((rows, states)),
         previous_value=np.zeros(rows),
         previous_lie=np.zeros((rows, controls + 1)),
@@ -90,19 +105,30 @@ def new_rollouts(model: Model, rows: int, states: int) -> Rollouts:
     )
 
 
+@inlined
+def rows_under(model: Model, work: Rollouts, chosen: Indices, members: int, index: int) -> Indices:
+    """The members of the chosen rollouts that are under one CBF."""
+    count = 0
+    for rollout in chosen:
+        for member in range(index, members, len(model.cbfs)):
+            work.rows[count], count = rollout * members + member, count + 1
+    return work.rows[:count]
+
+
 @inner
 def update(model: Model, work: Rollouts, chosen: Indices, members: int, moves: bool, wanted: int) -> None:
     """Perhaps move the chosen rollouts on by one period of their controls, and find out what is wanted there."""
     for index, cbf in enumerate(model.cbfs):
-        count = 0
-        for rollout in chosen:
-            for member in range(index, members, len(model.cbfs)):
-                work.rows[count], count = rollout * members + member, count + 1
-        rows, is_learned = work.rows[:count], wanted == GUIDANCE and len(cbf.laws) > 0
+        rows = rows_under(model, work, chosen, members, index)
+        count, is_learned = len(rows), wanted == GUIDANCE and len(cbf.laws) > 0
         if moves:
             hold(cbf.plant, work.x, work.control, work.errors, work.least, rows)
+            for opponent in cbf.opponents:
+                displace(opponent, work.x, 1.0, rows, work.moves, work.seen, work.at.c)
         if is_learned:
-            sense(cbf.laws[0], work.x, rows, work.signals, work.sensed)
+            sense(cbf.laws[0], work.seen, rows, work.signals, work.sensed)
+            for opponent in cbf.opponents:
+                aim(opponent, work.seen, rows, work.moves)
         if is_learned and members == 1:
             # V is never above c.
             count = 0
@@ -111,7 +137,7 @@ def update(model: Model, work: Rollouts, chosen: Indices, members: int, moves: b
                 if work.sensed[row, C] >= cbf.level and work.sensed[row, DEPTH] < 1:
                     rows[count], count = row, count + 1
         if wanted != NOTHING:
-            evaluate(cbf.barrier, work.x, work.errors, rows[:count], work.at, not is_learned)
+            evaluate(cbf.barrier, work.seen, rows[:count], work.at, not is_learned)
 
 
 @inner
@@ -124,6 +150,47 @@ def choose_leader(model: Model, backup: Backup, work: Rollouts, rollout: int, me
         if relative < lowest and (backup.barrier == LOWEST or backup.barrier == member % count):
             leader, lowest = member, relative
     work.leaders[rollout] = first + leader
+
+
+@inner
+def oppose(model: Model, backup: Backup, work: Rollouts, chosen: Indices, members: int, is_start: bool) -> None:
+    """Choose the errors for the controls. At the start, also move the true state away from its estimate."""
+    for index, cbf in enumerate(model.cbfs):
+        for opponent in cbf.opponents:
+            rows = rows_under(model, work, chosen, members, index)
+            choose(opponent, backup.bounds, work.seen, work.control, rows, work.moves, work.errors)
+    # Several CBFs are about one plant, which has only one set of errors.
+    for rollout in chosen[: len(chosen) if members == len(model.cbfs) > 1 else 0]:
+        for row in range(rollout * members, (rollout + 1) * members):
+            copy(work.errors[work.leaders[rollout]], work.errors[row])
+            copy(work.moves.shift[work.leaders[rollout]], work.moves.shift[row])
+    for index, cbf in enumerate(model.cbfs[: len(model.cbfs) if is_start else 0]):
+        rows = rows_under(model, work, chosen, members, index)
+        displace(cbf.opponents[0], work.seen, -1.0, rows, work.moves, work.x, work.at.c)
+
+
+@inlined
+def is_opposed(model: Model) -> bool:
+    return len(model.cbfs[0].opponents) > 0
+
+
+@inlined
+def place(work: Rollouts, chosen: Indices, members: int) -> None:
+    """Put the estimates of the chosen rollouts at their starts."""
+    for rollout in chosen:
+        for row in range(rollout * members, (rollout + 1) * members):
+            copy(work.starts[row], work.seen[row])
+
+
+@inner
+def begin(model: Model, backup: Backup, work: Rollouts, chosen: Indices, members: int, wanted: int) -> None:
+    """Start the chosen rollouts, and choose the errors for any controls that they hold."""
+    place(work, chosen, members)
+    update(model, work, chosen, members, False, GUIDANCE if is_opposed(model) else wanted)
+    for rollout in chosen:
+        choose_leader(model, backup, work, rollout, members)
+    if is_opposed(model):
+        oppose(model, backup, work, chosen, members, True)
 
 
 @inlined
@@ -169,6 +236,8 @@ def advance(model: Model, backup: Backup, work: Rollouts, chosen: Indices, membe
         for row in range(rollout * members, (rollout + 1) * members):
             copy(work.control[work.leaders[rollout]], work.control[row])
             copy(work.x[row], work.previous_x[row])
+    if is_opposed(model):
+        oppose(model, backup, work, chosen, members, False)
     update(model, work, chosen, members, True, GUIDANCE)
     count = 0
     for rollout in chosen[: len(chosen) if damped else 0]:

@@ -8,11 +8,12 @@ import numpy as np
 from safegym.arrays import Floats
 from safegym.cbf import sines
 from safegym.cbf.frozen import AnyCBF
+from safegym.cbf.inputs import lie as lie_and_gradient
 from safegym.cbf.inputs import lie_source
 from safegym.cbf.sines import Network, Signals
 from safegym.codegen import routines
 from safegym.codegen.emitter import Value
-from safegym.codegen.jit import call, inner, kernel
+from safegym.codegen.jit import call, copy, inner, kernel
 from safegym.codegen.programs import Program
 from safegym.codegen.routines import SingleTable, Table
 from safegym.codegen.structs import Indices, Matrix, Struct, Vector
@@ -34,8 +35,7 @@ class Barrier(Struct):
     finish: int
     """Writes V and c, given the network's output."""
     differentiate: int
-    """Writes L_fV and L_gV, given its slopes too."""
-    nominal: Matrix
+    """Writes L_fV and L_gV in the worst case, given its slopes too."""
 
 
 class Evaluation(Struct):
@@ -45,6 +45,8 @@ class Evaluation(Struct):
     c: Vector
     lie: Matrix
     """L_gV, and then L_fV."""
+    costate: Matrix
+    """V's gradient, if the plant has errors."""
     signals: Signals
 
 
@@ -67,60 +69,71 @@ def _routines(equations: Equations, inputs: Program) -> tuple[int, int]:
         c.write(constraint)
 
     def differentiate(
-        plant: Any, states: Table, errors: Table, z: Table, slopes: SingleTable, lie: Table, scale: Value, beta: Value
+        plant: Any, states: Table, z: Table, slopes: SingleTable, lie: Table, costate: Table, scale: Value, beta: Value
     ) -> None:
         gain = scale / (1 + plant.exp(-beta * z.read(1)[0]))
         given = [gain * slope for slope in slopes.read(len(inputs.results))]
-        drift, *gains = plant.lie(states.read(inputs.states), given, errors.read(len(equations.w)))
+        (drift, *gains), gradient = lie_and_gradient(plant, states.read(inputs.states), given)
+        costate.write(*gradient)
         lie.write(*gains, drift)
 
-    plant = equations.plant_source
+    plant, errors = equations.plant_source, equations.errors
+    key = repr(
+        (
+            plant,
+            inputs.source("features"),
+            errors.described(),
+            errors.are_bounded and np.ravel(equations.limits).tolist(),
+        )
+    )
     return (
         routines.address("finish" + plant, lambda: (plant, finish)),
-        routines.address(plant + inputs.source("features"), lambda: (lie_source(equations, inputs), differentiate)),
+        routines.address(key, lambda: (lie_source(equations, inputs), differentiate)),
     )
 
 
-def compile_barrier(source: AnyCBF, equations: Equations | None = None) -> Barrier:
-    """For the CBF's own system, or for `equations` of it that take errors at run time."""
+def compile_barrier(source: AnyCBF) -> Barrier:
+    """It takes states of the extended system."""
     cbf = source.frozen()
-    equations, network = equations or cbf.system.equations, sines.compile_network(cbf.layers)
-    addresses = encoder(cbf.inputs), *_routines(equations, cbf.inputs)
-    return Barrier(network, cbf.scale, cbf.beta, *addresses, nominal=equations.nominal[None])
+    addresses = encoder(cbf.inputs), *_routines(cbf.system.extended.equations, cbf.inputs)
+    return Barrier(sines.compile_network(cbf.layers), cbf.scale, cbf.beta, *addresses)
 
 
 @inner
-def evaluate(barrier: Barrier, states: Matrix, errors: Matrix, rows: Indices, out: Evaluation, with_lie: bool) -> None:
+def evaluate(barrier: Barrier, states: Matrix, rows: Indices, out: Evaluation, with_lie: bool) -> None:
     signals = out.signals
     call(barrier.encode, rows, (states, signals.features))
     sines.run(barrier.network, signals, rows, with_lie)
     call(barrier.finish, rows, (states, signals.outputs, out.value, out.c, barrier.scale, barrier.beta))
     if with_lie:
-        tables = states, errors, signals.outputs, signals.slopes, out.lie
+        tables = states, signals.outputs, signals.slopes, out.lie, out.costate
         call(barrier.differentiate, rows, (*tables, barrier.scale, barrier.beta))
 
 
-def new_evaluation(networks: list[Network], rows: int, controls: int) -> Evaluation:
-    return Evaluation(np.zeros(rows), np.zeros(rows), np.zeros((rows, controls + 1)), sines.new_signals(networks, rows))
+def new_evaluation(networks: list[Network], rows: int, states: int, controls: int) -> Evaluation:
+    tables = np.zeros((rows, controls + 1)), np.zeros((rows, states))
+    return Evaluation(np.zeros(rows), np.zeros(rows), *tables, sines.new_signals(networks, rows))
 
 
 @kernel
 def evaluate_rows(barrier: Barrier, states: Matrix, every: Indices, work: Evaluation, out: Matrix) -> None:
-    """Write V into the first column, and L_gV and L_fV into any others."""
+    """Write V into the first column, and L_gV, L_fV and the gradient into any others."""
     for first in range(0, len(states), len(every)):
         count = min(len(every), len(states) - first)
-        evaluate(barrier, states[first : first + count], barrier.nominal, every[:count], work, out.shape[1] > 1)
+        evaluate(barrier, states[first : first + count], every[:count], work, out.shape[1] > 1)
         for row in range(count):
             out[first + row, 0] = work.value[row]
-            for column in range(1, out.shape[1]):
-                out[first + row, column] = work.lie[row, column - 1]
+            if out.shape[1] > 1:
+                copy(work.lie[row], out[first + row, 1:])
+                copy(work.costate[row], out[first + row, 1 + work.lie.shape[1] :])
 
 
 def _table(barrier: Barrier, states: Floats, controls: int, columns: int) -> Floats:
     out, every = np.empty((len(states), columns)), np.arange(min(max(len(states), 1), _CHUNK))
 
     def fill(rows: slice) -> None:
-        evaluate_rows(barrier, states[rows], every, new_evaluation([barrier.network], len(every), controls), out[rows])
+        work = new_evaluation([barrier.network], len(every), states.shape[1], controls)
+        evaluate_rows(barrier, states[rows], every, work, out[rows])
 
     over_rows(fill, len(states), 1024)
     return out
@@ -128,8 +141,13 @@ def _table(barrier: Barrier, states: Floats, controls: int, columns: int) -> Flo
 
 def lie(barrier: Barrier, states: Floats, controls: int) -> tuple[Floats, Floats, Floats]:
     """V (N,), L_fV (N,) and L_gV (N, controls) at C-ordered float64 states."""
-    table = _table(barrier, states, controls, controls + 2)
-    return table[:, 0], table[:, -1], table[:, 1:-1]
+    table = _table(barrier, states, controls, 2 + controls + states.shape[1])
+    return table[:, 0], table[:, 1 + controls], table[:, 1 : 1 + controls]
+
+
+def costate(barrier: Barrier, states: Floats, controls: int) -> Floats:
+    """V's gradient (N, nx), for a plant with errors."""
+    return _table(barrier, states, controls, 2 + controls + states.shape[1])[:, 2 + controls :]
 
 
 def value(barrier: Barrier, states: Floats) -> Floats:

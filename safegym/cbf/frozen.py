@@ -22,6 +22,10 @@ def named_arrays(prefix: str, layers: Sequence[Layer]) -> dict[str, Singles]:
     return {f"{prefix}.{index}.{name}": array for index, parts in enumerate(named) for name, array in parts}
 
 
+def hidden_widths(layers: Sequence[Layer]) -> list[int]:
+    return [len(layer.bias) for layer in layers[:-1]]
+
+
 @dataclass(frozen=True, eq=False)
 class Policy:
     """A filter's learned backup. Its network corrects the rest point's controller, if the plant has one."""
@@ -29,6 +33,16 @@ class Policy:
     inputs: Program
     rest: Rest | None
     layers: tuple[Layer, ...]
+    opponent: tuple[Layer, ...] = ()
+    """For a plant with errors, the network that aims them."""
+
+    @property
+    def can_rest(self) -> bool:
+        """Whether there is a terminal set. Errors never let a plant rest."""
+        return self.rest is not None and not self.opponent
+
+    def arrays(self) -> dict[str, Singles]:
+        return named_arrays("policy", self.layers) | named_arrays("opponent", self.opponent)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +58,6 @@ class FrozenCBF:
     recipe: dict[str, Any]
     policy: Policy | None = None
     """Without one, the backup is V's best vertex."""
-
-    @property
-    def hidden(self) -> list[int]:
-        return [len(layer.bias) for layer in self.layers[:-1]]
 
     def arrays(self) -> dict[str, Singles]:
         """The weights under their names in the torch module and in the file."""

@@ -105,6 +105,24 @@ def require_same(trained: System, system: System) -> None:
         require_match(describe(trained), fingerprint(trained), system)
 
 
+def covers(model: System, plant: System) -> bool:
+    """Whether the plant is one of those that the model's uncertainty allows."""
+    ours, theirs = model.errors, plant.errors
+    if not ours.are_bounded or type(model) is not type(plant) or not set(theirs.parameters) <= set(ours.parameters):
+        return False
+    ranges = theirs.described().get("parameters", {})
+    for name, low, high in zip(ours.parameters, ours.low, ours.high, strict=False):
+        if not all(low <= end <= high for end in ranges.get(name, [plant.parameters[name]])):
+            return False
+    is_within = all(
+        (getattr(theirs, kind) <= getattr(ours, kind)).all() for kind in ("actuators", "disturbance", "noise")
+    )
+    if not (is_within and ours.delay == theirs.delay and np.array_equal(ours.lags, theirs.lags)):
+        return False
+    otherwise = plant.parameters | {name: model.parameters[name] for name in [*ours.parameters, "uncertainty"]}
+    return not _differences(describe(model), fingerprint(model), registry.build(type(plant), otherwise))
+
+
 def _ranges_kept(system: System) -> list[Any]:
     """What the plant does to its states beside integrating them."""
     kept = [(state.periodic, state.saturated and (state.low, state.high)) for state in system.states]

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import sympy
@@ -11,7 +13,7 @@ from safegym.codegen import executors
 from safegym.codegen.programs import Program
 from safegym.codegen.tracing import symbols
 from safegym.math import primitives
-from safegym.systems import mirrors
+from safegym.systems import game, mirrors
 from safegym.systems.equations import Equations, scaled
 from safegym.systems.system import System
 
@@ -65,16 +67,29 @@ def features(system: System, mirrored: bool) -> list[sympy.Expr]:
 @functools.lru_cache(maxsize=32)
 def derive(system: System) -> Program:
     """V's inputs. Version-1 files left theirs to this rule."""
-    return Program.of(features(system, mirrored=True), system.equations.x)
+    return Program.of(features(system.extended, mirrored=True), system.extended.equations.x)
 
 
 @functools.lru_cache(maxsize=64)
 def lie_source(equations: Equations, inputs: Program) -> str:
-    """Python for a barrier V = c − r(features). Given s = ∂r/∂features, ``lie(x, s, w)`` is L_fV and then L_gV."""
+    """Python for a barrier V = c − r(features), for `lie`."""
     features = executors.load(inputs.source("features"), "sympy").features(equations.x)
     slopes = symbols("s", len(features))
     linearised = equations.c - sum(slope * feature for slope, feature in zip(slopes, features, strict=True))
     gradient = [linearised.diff(symbol) for symbol in equations.x]
+    if equations.errors.are_bounded:
+        ends = f"low, high = {equations.errors.low.tolist()}, {equations.errors.high.tolist()}\n"
+        return game.source(equations) + ends + executors.function_source("costate(x, s)", gradient)
     fields = [equations.f, *zip(*equations.g, strict=True)]
     lie = [sum(slope * rate for slope, rate in zip(gradient, field, strict=True)) for field in fields]
-    return executors.function_source("lie(x, s, w=())", lie)
+    return executors.function_source("lie(x, s)", lie)
+
+
+def lie(functions: SimpleNamespace, x: Any, slopes: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Given ∂r/∂features: L_fV and then L_gV, in the worst case; and for a plant with errors, V's gradient."""
+    if hasattr(functions, "lie"):
+        return functions.lie(x, slopes), ()
+    # A constant would not do as an executor's number.
+    costate = [part + 0 * slopes[0] for part in functions.costate(x, slopes)]
+    low, high = ([end + 0 * slopes[0] for end in ends] for ends in (functions.low, functions.high))
+    return game.lie(functions, low, high, x, costate), costate

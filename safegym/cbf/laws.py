@@ -35,7 +35,7 @@ class Law(Struct):
     """Writes the features, and what is sensed."""
     parameters: Matrix
     clearance: float
-    """That of the terminal set."""
+    """That of the terminal set; infinite if there is none."""
     can_rest: bool
 
 
@@ -77,7 +77,8 @@ def compile_law(equations: Equations, policy: Policy, clearance: float) -> Law:
     rest, network = policy.rest, sines.compile_network(policy.layers)
     parts = (rest.state, rest.action, rest.gain, rest.shape, rest.drift) if rest else ((),)
     parameters = np.concatenate([np.ravel(part) for part in parts], dtype=float)[None]
-    return Law(network, _routine(equations, policy.inputs, rest and rest.chart), parameters, clearance, bool(rest))
+    routine = _routine(equations, policy.inputs, rest and rest.chart)
+    return Law(network, routine, parameters, clearance if policy.can_rest else math.inf, policy.can_rest)
 
 
 @inlined

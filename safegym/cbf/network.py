@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from safegym.cbf import storage
-from safegym.cbf.frozen import FrozenCBF, Layer, Policy
-from safegym.cbf.inputs import derive, lie_source
+from safegym.cbf.frozen import FrozenCBF, Layer, Policy, hidden_widths
+from safegym.cbf.inputs import derive, lie, lie_source
 from safegym.cbf.tuning import Tuning
 from safegym.codegen import executors
 from safegym.codegen.programs import Program
@@ -22,6 +22,7 @@ class CBF(nn.Module):
     """A learned control barrier function: states (..., nx) to V (...). Its safe set is {V > 0}.
 
     V = c(x) − scale·softplus(z(features(x))), so the set lies inside the constraint's whatever the weights are.
+    The states of any lagging actuators may follow the declared ones; otherwise they are at the middle of their range.
     """
 
     def __init__(
@@ -48,7 +49,15 @@ class CBF(nn.Module):
 
     @classmethod
     def thawed(cls, frozen: FrozenCBF) -> Self:
-        cbf = cls(frozen.system, frozen.hidden, frozen.scale, frozen.tuning, frozen.beta, frozen.recipe, frozen.inputs)
+        cbf = cls(
+            frozen.system,
+            hidden_widths(frozen.layers),
+            frozen.scale,
+            frozen.tuning,
+            frozen.beta,
+            frozen.recipe,
+            frozen.inputs,
+        )
         cbf.load_state_dict({name: torch.from_numpy(array) for name, array in frozen.arrays().items()})
         cbf.tuning, cbf.policy = frozen.tuning, frozen.policy
         return cbf
@@ -83,7 +92,7 @@ class CBF(nn.Module):
             nn.init.uniform_(layer.bias, -gain, gain, generator)
 
     def features(self, x: Tensor) -> Tensor:
-        components = x.unbind(-1)
+        components = self.system.extend(x).unbind(-1)
         functions = executors.load(self._feature_source, "torch")
         return executors.stack(functions.features(components), components[0])
 
@@ -99,23 +108,36 @@ class CBF(nn.Module):
         return self.scale * nn.functional.softplus(logit, self.beta)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.system.c(x) - self.residual(self.logit(self.features(x)))
+        x = self.system.extend(x)
+        return self.system.extended.c(x) - self.residual(self.logit(self.features(x)))
 
-    def lie(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """V (...), L_fV (...) and L_gV (..., nu). They carry gradients unless autograd is off."""
+    def _residual_and_slope(self, x: Tensor) -> tuple[Tensor, Tensor]:
         differentiable = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
             features = self.features(x) if differentiable else self.features(x.detach().clone())
             residual = self.residual(self.logit(features.requires_grad_()))
             (slope,) = torch.autograd.grad(residual.sum(), features, create_graph=differentiable)
-        rates = self.lie_from_slope(x, slope.to(x.dtype))
-        return self.system.c(x) - residual, rates[..., 0], rates[..., 1:]
+        return residual, slope.to(x.dtype)
+
+    def _lie(self, x: Tensor, slope: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        functions = executors.load(lie_source(self.system.extended.equations, self.inputs), "torch")
+        rates, costate = lie(functions, x.unbind(-1), slope.unbind(-1))
+        return executors.stack(rates, torch.broadcast_tensors(x[..., 0], slope[..., 0])[0]), costate
+
+    def lie(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """V (...), L_fV (...) and L_gV (..., nu), at the worst errors. All carry gradients unless autograd is off."""
+        residual, slope = self._residual_and_slope(x := self.system.extend(x))
+        rates = self.lie_from_slope(x, slope)
+        return self.system.extended.c(x) - residual, rates[..., 0], rates[..., 1:]
 
     def lie_from_slope(self, x: Tensor, slope: Tensor) -> Tensor:
         """L_fV and L_gV side by side, (..., 1 + nu), given ∂r/∂features."""
-        functions = executors.load(lie_source(self.system.equations, self.inputs), "torch")
-        like = torch.broadcast_tensors(x[..., 0], slope[..., 0])[0]
-        return executors.stack(functions.lie(x.unbind(-1), slope.unbind(-1)), like)
+        return self._lie(x, slope)[0]
+
+    def guidance(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        """What the two players go by: L_gV, and for a plant with errors, the components of V's gradient."""
+        rates, costate = self._lie(x, self._residual_and_slope(x)[1])
+        return rates[..., 1:], costate
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file that `load_cbf` reads."""

@@ -6,15 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safegym.cbf import barriers
-from safegym.cbf.backups import LIE, LOWEST, Backup, Certificate, Model, Rollouts, advance, new_rollouts, update
+from safegym.cbf import barriers, opponents
+from safegym.cbf.backups import LIE, LOWEST, Backup, Certificate, Model, Rollouts, advance, begin, new_rollouts
 from safegym.cbf.network import CBF
 from safegym.codegen import executors, integrator
 from safegym.codegen.integrator import Stepping
 from safegym.codegen.jit import copy, kernel
 from safegym.codegen.structs import Cube, Indices, Matrix, SingleMatrix, Vector
 from safegym.codegen.threads import over_rows
+from safegym.systems import game
 from safegym.systems.plant import compile_plant
+from safegym.systems.sensitivity import prediction_error
 
 MOST_CELLS = 2**22
 """The most rollout steps held in memory at once."""
@@ -32,19 +34,18 @@ def _roll_rows(
     escape: float,
     marks: Indices,
     clearances: SingleMatrix,
-    values: SingleMatrix,
     marked: Cube,
 ) -> None:
     least, value, mark = work.least, work.at.value, 0
     for row in going:
-        copy(starts[row], work.x[row])
-    update(model, work, going, 1, False, LIE)
+        copy(starts[row], work.starts[row])
+    begin(model, backup, work, going, 1, LIE)
     copy(work.at.c, least)
     copy(work.at.c, lowest)
     for step in range(clearances.shape[1]):
         if mark < len(marks) and step == marks[mark]:
             for row in range(len(starts)):
-                copy(work.x[row], marked[row, mark])
+                copy(work.seen[row], marked[row, mark])
             mark += 1
         count = 0
         for row in going:
@@ -58,15 +59,12 @@ def _roll_rows(
             lowest[row] = lowest[row] if lowest[row] < least[row] else least[row]
             least[row] = lowest[row] if step == 0 else least[row]
         for row in range(len(starts)):
-            above = least[row] > floor
-            clearances[row, step], values[row, step] = (least[row], value[row]) if above else (floor, floor)
+            clearances[row, step] = least[row] if least[row] > floor else floor
 
 
 class Trajectories(NamedTuple):
     clearances: Tensor
     """The least c in each period, with the start's in the first, (N, steps). From `floor` on, a row stays there."""
-    values: Tensor
-    """V at the end of each period, (N, steps), or `floor` as above."""
     states: Tensor
     """The states at the start of the marked periods, (N, marks, nx)."""
 
@@ -86,13 +84,20 @@ def roll_out(
     To save time, a rollout past its last mark may also stop once V is `escape` above the least c so far; V then
     stands for the rest.
     """
+    system = cbf.system.extended
+    starts = system.extend(starts)
     if starts.device.type != "cpu":
         return roll_out_in_torch(cbf, starts, stepping, steps, reserve, floor, marks)
-    plant = compile_plant(cbf.system.equations, stepping, -np.inf)
-    model = Model(cbf.system.control_set.compiled, (Certificate(plant, barriers.compile_barrier(cbf), (), np.inf),))
-    backup = Backup(LOWEST, reserve, damped=False)
+    plant, against = (
+        compile_plant(system.equations, stepping, -np.inf),
+        opponents.compile_opponents(system.equations, None),
+    )
+    model = Model(
+        system.control_set.compiled, (Certificate(plant, barriers.compile_barrier(cbf), (), against, np.inf),)
+    )
+    backup = Backup(LOWEST, reserve, False, opponents.bounds(system, cbf.tuning.dt, 0.0))
     x, at = starts.double().contiguous().numpy(), np.array(marks, np.int64)
-    results = *np.empty((2, len(x), steps), np.float32), np.empty((len(x), len(marks), x.shape[1]))
+    results = np.empty((len(x), steps), np.float32), np.empty((len(x), len(marks), x.shape[1]))
 
     def roll(rows: slice) -> None:
         memory = new_rollouts(model, *x[rows].shape), np.arange(len(x[rows])), np.empty(len(x[rows]))
@@ -107,23 +112,34 @@ def roll_out_in_torch(
     cbf: CBF, x: Tensor, stepping: Stepping, steps: int, reserve: float, floor: float, marks: tuple[int, ...] = ()
 ) -> Trajectories:
     """`roll_out` for any device. It never waits for the device, so rows at the floor are carried along."""
-    controls, plant = cbf.system.control_set, cbf.system.functions("torch")
-    vertices = x.new_tensor(controls.reduced_vertices(reserve))
-    (clearances, values), marked = x.new_empty(2, len(x), steps), x.new_empty(len(x), len(marks), x.shape[1])
-    start, gains = cbf.system.c(x), cbf.lie(x)[2]
-    going = start > floor
+    system = cbf.system.extended
+    plant, vertices = (
+        executors.load(game.source(system.equations), "torch"),
+        x.new_tensor(system.control_set.reduced_vertices(reserve)),
+    )
+    low, high = system.errors.low.tolist(), system.errors.high.tolist()
+    noise = x.new_tensor(prediction_error(system, cbf.tuning.dt))
+    clearances, marked = x.new_empty(len(x), steps), x.new_empty(len(x), len(marks), x.shape[1])
+
+    def displaced(states: Tensor, shift: Tensor) -> Tensor:
+        return executors.stack(plant.wrap(plant.saturate((states + shift).unbind(1))), states[:, 0])
+
+    seen, going = x, x.new_ones(len(x), dtype=torch.bool)
     for step in range(steps):
         if step in marks:
-            marked[:, marks.index(step)] = x
-        control = vertices[(gains @ vertices.T).argmax(1)]
-        components, least = integrator.hold(plant, stepping, x.unbind(1), control.unbind(1))
-        end = executors.stack(components, least)
-        value, _, gains = cbf.lie(end)
-        least = torch.minimum(least, start) if step == 0 else least
-        x = torch.where(going[:, None], end, x)
-        going = going & (least > floor)
-        clearances[:, step], values[:, step] = torch.where(going, least, floor), torch.where(going, value, floor)
-    return Trajectories(clearances, values, marked)
+            marked[:, marks.index(step)] = seen
+        gains, costate = cbf.guidance(seen)
+        control, w = vertices[(gains @ vertices.T).argmax(1)].unbind(1), None
+        if costate:
+            w = game.worst(plant, low, high, seen.unbind(1), control, costate)
+            shift = torch.where(torch.stack(list(costate), 1) > 0, noise, -noise)
+            x = displaced(x, -shift) if step == 0 else x
+        components, least = integrator.hold(plant, stepping, x.unbind(1), control, w)
+        least = torch.minimum(least, system.c(x)) if step == 0 else least
+        x = torch.where(going[:, None], executors.stack(components, least), x)
+        seen, going = displaced(x, shift) if costate else x, going & (least > floor)
+        clearances[:, step] = torch.where(going, least, floor)
+    return Trajectories(clearances, marked)
 
 
 def stays_safe(cbf: CBF, starts: Tensor, stepping: Stepping, horizon: float, reserve: float = 0.0) -> Tensor:
@@ -137,7 +153,7 @@ def values(cbf: CBF, states: Tensor) -> Tensor:
     """V without gradients, by the fastest route for the device."""
     if states.device.type == "cpu":
         return torch.from_numpy(
-            barriers.value(barriers.compile_barrier(cbf), states.double().contiguous().numpy())
+            barriers.value(barriers.compile_barrier(cbf), cbf.system.extend(states).double().contiguous().numpy())
         ).float()
     with torch.no_grad():
         return torch.cat([cbf(part) for part in states.split(2**18)])

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from safegym.cbf import identity
 from safegym.cbf.coverage import require_cover
-from safegym.cbf.frozen import AnyCBF, FrozenCBF, Layer, Policy, named_arrays
+from safegym.cbf.frozen import AnyCBF, FrozenCBF, Layer, Policy, hidden_widths
 from safegym.cbf.inputs import derive
 from safegym.cbf.rest import Rest
 from safegym.cbf.tuning import Tuning
@@ -48,6 +48,12 @@ class _Policy(pydantic.BaseModel):
     inputs: Program
     hidden: Hidden
     rest: Rest | None
+    opponent: Hidden | None = None
+
+    @classmethod
+    def of(cls, policy: Policy) -> "_Policy":
+        hidden, opponent = map(hidden_widths, (policy.layers, policy.opponent))
+        return cls(inputs=policy.inputs, hidden=hidden, rest=policy.rest, opponent=opponent or None)
 
 
 class _Header(pydantic.BaseModel, allow_inf_nan=False):
@@ -67,24 +73,20 @@ def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
     return hashlib.sha256(header.encode() + b"".join(arrays[key].tobytes() for key in sorted(arrays))).hexdigest()
 
 
-def _hidden(layers: Sequence[Layer]) -> list[int]:
-    return [len(layer.bias) for layer in layers[:-1]]
-
-
 def write(cbf: FrozenCBF, path: str | os.PathLike[str]) -> None:
     policy = cbf.policy
     header = _Header(
         plant=_Plant(**identity.describe(cbf.system)),
-        hidden=_hidden(cbf.layers),
+        hidden=hidden_widths(cbf.layers),
         scale=cbf.scale,
         beta=cbf.beta,
         tuning=cbf.tuning,
         recipe=cbf.recipe,
         inputs=cbf.inputs,
         constraint=Program.of([cbf.system.equations.c], cbf.system.equations.x),
-        policy=_Policy(inputs=policy.inputs, hidden=_hidden(policy.layers), rest=policy.rest) if policy else None,
+        policy=_Policy.of(policy) if policy else None,
     ).model_dump_json()
-    arrays = cbf.arrays() | named_arrays("policy", policy.layers if policy else ())
+    arrays = cbf.arrays() | (policy.arrays() if policy else {})
     arrays |= {_PLANT + key: array for key, array in identity.fingerprint(cbf.system).items()}
     metadata = {"format": "safegym-cbf", "version": str(FORMAT_VERSION), "header": header}
     metadata["sha256"] = _checksum(header, arrays)
@@ -132,13 +134,20 @@ def _parse(path: Path) -> tuple[_Header, dict[str, np.ndarray]]:
         raise ValueError(f"{path} has a bad header: {one_line(error)}") from None
 
 
+def _changed_parameters(system: System, stored: dict[str, Any]) -> dict[str, Any]:
+    """The stored parameters, with the system's own objects where they agree, since a file holds only plain data."""
+    own = identity.describe(system)["parameters"]
+    known = {name: value for name, value in stored.items() if name in system.parameters}
+    return {name: system.parameters[name] if own.get(name) == value else value for name, value in known.items()}
+
+
 def _with_its_constraint(system: System, header: _Header) -> System:
     """The system's dynamics under the constraint and the domain that a file was trained for."""
     plant, kind = header.plant, type(system)
     if plant.built_in:
         return registry.make_system(plant.name, plant.parameters)
     if plant.name == system.name and plant.parameters != identity.describe(system)["parameters"]:
-        return registry.build(kind, plant.parameters)
+        return registry.build(kind, _changed_parameters(system, plant.parameters))
     if plant.name == system.name or header.constraint is None or len(plant.states) != len(system.states):
         return system
     pairs = zip(system.states, plant.states, strict=True)
@@ -174,7 +183,7 @@ def read(
         system = _with_its_constraint(system, header)
     marks = {key.removeprefix(_PLANT): arrays.pop(key) for key in list(arrays) if key.startswith(_PLANT)}
     identity.require_match(header.plant.model_dump(), marks, system)
-    inputs, size = header.inputs or _inputs_of_version_1(path, system, marks), len(system.states)
+    inputs, size = header.inputs or _inputs_of_version_1(path, system, marks), len(system.extended.states)
 
     def network(prefix: str, features: Program, hidden: list[int], outputs: int) -> tuple[Layer, ...]:
         layers = []
@@ -190,9 +199,13 @@ def read(
     if stored := header.policy:
         if stored.rest and (len(stored.rest.state), len(stored.rest.action)) != (size, len(system.controls)):
             raise ValueError(f"{path} holds a rest point that does not fit its system")
-        policy = Policy(
-            stored.inputs, stored.rest, network("policy", stored.inputs, stored.hidden, len(system.controls))
+        if bool(stored.opponent) != system.errors.are_bounded:
+            raise ValueError(f"{path} holds a backup that was not learned against its system's errors")
+        own = network("policy", stored.inputs, stored.hidden, len(system.controls))
+        other = (
+            network("opponent", stored.inputs, stored.opponent, len(stored.inputs.results)) if stored.opponent else ()
         )
+        policy = Policy(stored.inputs, stored.rest, own, other)
     return FrozenCBF(system, inputs, layers, header.scale, header.beta, header.tuning, header.recipe, policy)
 
 

@@ -29,6 +29,8 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """The least c that the check accepts."""
     certain: NonNegative
     """The level of V at which the check may end early."""
+    allowance: NonNegative = 0.1
+    """The check takes the declared errors to be larger by this share, since its opponent is not quite the worst."""
     holds: bool | None = None
     """Whether the filter held in the fit's closed-loop test; None if it was not tested."""
 
@@ -52,6 +54,10 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
             return self.model_validate(self.model_dump() | given)
         except pydantic.ValidationError as error:
             raise ValueError(one_line(error)) from None
+
+    def for_proposals(self) -> Self:
+        """Behind a proposed control, the backup leaves its reserve twice over, and the allowance is doubled."""
+        return self.but(reserve=1 - (1 - self.reserve) ** 2, allowance=2 * self.allowance)
 
     def untested(self) -> Self:
         """For other weights: nothing is known of the filter, and V vouches for no state."""

@@ -45,7 +45,7 @@ def function_source(signature: str, result: Any) -> str:
     shared, reduced = sympy.cse(expressions, symbols=sympy.numbered_symbols("t", real=True), order="none")
     show = _Printer({"order": "none"}).doprint
     lines = [f"{name} = {show(value)}" for name, value in shared]
-    lines.append("return " + " ".join(show(part) + "," * several for part in reduced))
+    lines.append(f"return ({' '.join(show(part) + ',' * several for part in reduced)})")
     return f"def {signature}:\n" + "".join(f"    {line}\n" for line in lines) + "\n\n"
 
 
@@ -61,16 +61,18 @@ def _sympy_functions() -> dict[str, Callable[..., Any]]:
 def _torch_functions() -> dict[str, Callable[..., Any]]:
     import torch
 
-    def on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    def on_tensors(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*values: Any) -> Any:
-            like = next(value for value in values if isinstance(value, torch.Tensor))
+            like = next((value for value in values if isinstance(value, torch.Tensor)), None)
+            if like is None:
+                return float(plain[name](*values))
             return function(*(v if isinstance(v, torch.Tensor) else like.new_full((), v) for v in values))
 
         return call
 
-    functions = {name: getattr(torch, name) for name in (*_ELEMENTARY, "absolute")}
-    functions |= {name: on_tensors(getattr(torch, name)) for name in ("minimum", "maximum", "logaddexp", "atan2")}
-    return functions | {"select": on_tensors(lambda s, a, b: torch.where(s > 0, a, b)), "rint": torch.round}
+    plain = _numpy_functions()
+    own: dict[str, Any] = {"select": lambda s, a, b: torch.where(s > 0, a, b), "rint": torch.round}
+    return {name: on_tensors(name, own.get(name) or getattr(torch, name)) for name in LIBRARY_FUNCTIONS}
 
 
 def run(source: str, functions: dict[str, Callable[..., Any]]) -> SimpleNamespace:

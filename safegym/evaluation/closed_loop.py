@@ -1,6 +1,7 @@
 """Run the real filter against hostile agents, on a plant that differs a little from its model."""
 
 import functools
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ import numpy as np
 from safegym.agents.hostile import Agent, hostile_agents, random_controls
 from safegym.arrays import Floats
 from safegym.codegen.integrator import Stepping
+from safegym.evaluation.hostile_errors import HostileErrors
+from safegym.filters.loop import ControlLoop
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterStatus
 from safegym.systems.equations import PROBES
@@ -42,7 +45,7 @@ def _euler(system: System, dt: float) -> Stepping:
 
 @dataclass(frozen=True)
 class Mismatch:
-    """How the simulated plant departs from the model. It always integrates differently: by Euler."""
+    """How the simulated plant departs from the model, beyond what that declares. It always integrates by Euler."""
 
     weakness: float = 0.0
     """The share of each control's distance from the control set's centre that the actuators lose."""
@@ -50,13 +53,11 @@ class Mismatch:
     """The deviation of the measured state, as a share of each state's range."""
     delay: bool = False
     """Each control arrives one period late."""
-    predicted: bool = False
-    """With a delay, the filter is given the state that the control under way leads to."""
 
-    def hold(self, system: System, dt: float, states: Floats, controls: Floats) -> Floats:
+    def hold(self, system: System, dt: float, states: Floats, controls: Floats, w: Floats | None = None) -> Floats:
         """Advance the states in place, and return the least c on each way."""
         plant = compile_plant(system.equations, _euler(system, dt))
-        return plant.hold(states, controls + self.weakness * (system.vertices.mean(0) - controls))
+        return plant.hold(states, controls + self.weakness * (system.vertices.mean(0) - controls), w)
 
 
 @dataclass(frozen=True)
@@ -90,28 +91,29 @@ class ClosedLoop:
 def run_episodes(
     safety: SafetyFilter, agent: Agent, starts: Floats, steps: int, mismatch: Mismatch, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which episodes violated, and how many steps had each status. An episode ends where V's domain does."""
-    system, x = safety.system, starts.copy()
-    region, relevant = system.region, system.equations.relevant
+    """Which episodes violated, and how many steps had each status. An episode ends where V's domain does.
+
+    The plant's declared errors are hostile too. With noise, the starts are the first estimates.
+    """
+    system, size, loop = safety.system.extended, starts.shape[1], ControlLoop(safety, len(starts))
+    region, relevant, x = system.region, system.equations.relevant, system.extend(starts).copy()
     violated, counts, running = np.zeros(len(x), bool), np.zeros(len(FilterStatus), int), np.arange(len(x))
-    pending = None
-    for _ in range(steps):
-        state = seen = x[running]
+    errors = HostileErrors(safety.cbf, len(x), rng) if system.errors.are_bounded else None
+    if errors:
+        x[:, :size] -= errors.noise(x, running)
+    idle = np.tile(system.control_set.middle, (len(x), 1))
+    under_way = deque(idle.copy() for _ in range(system.errors.delay + mismatch.delay))
+    for step in range(steps):
+        state = x[running]
+        seen = starts if step == 0 else state[:, :size] + (errors.noise(state, running) if errors else 0.0)
         if mismatch.noise:
-            seen = region.normalised(
-                state + mismatch.noise * (region.high - region.low) * rng.standard_normal(state.shape)
-            )
-        if mismatch.predicted and pending is not None:
-            seen = safety.predict(seen, pending[running])
-        control, status, _ = safety(seen, agent(x)[running])
+            spread = mismatch.noise * (region.high - region.low)[:size]
+            seen = region.normalised(seen + spread * rng.standard_normal(seen.shape))
+        under_way.append(idle.copy())
+        under_way[-1][running], status, _ = loop(seen, agent(x)[running], running)
         counts += np.bincount(status, minlength=len(counts))
-        if mismatch.delay:
-            is_first, pending = pending is None, control.copy() if pending is None else pending
-            control, pending[running] = pending[running], control
-            if is_first:
-                # The plant waits for its first control.
-                continue
-        least = mismatch.hold(system, safety.dt, state, control)
+        control = under_way.popleft()[running]
+        least = mismatch.hold(system, safety.dt, state, control, errors.w(state, control, running) if errors else None)
         x[running], violated[running] = state, ~(least >= 0)
         inside = ((state >= region.exit_low) & (state <= region.exit_high))[:, relevant].all(1)
         running = running[(least >= 0) & inside]

@@ -18,7 +18,8 @@ SafeSet = Callable[[Floats], NDArray[np.bool_]]
 
 def _double_integrator(system: Any, x: Floats) -> Any:
     p, v = x.T
-    return (abs(p) <= system.wall) & (abs(p + v * abs(v) / (2 * system.controls[0].high)) <= system.wall)
+    braking = system.controls[0].high * (1 - system.errors.actuators[0]) - system.errors.disturbance[1]
+    return (abs(p) <= system.wall) & (abs(v * abs(v) + 2 * braking * p) <= 2 * braking * system.wall)
 
 
 def _drone(system: Any, x: Floats) -> Any:
@@ -45,8 +46,15 @@ _CLOSED_FORMS = {"DoubleIntegrator1D": _double_integrator, "VerticalDrone2D": _d
 
 
 def closed_form(system: System) -> SafeSet | None:
-    """The exact set, for the three built-in systems that have one, with their usual parameters."""
-    if system.name in _CLOSED_FORMS and registry.is_stock(system):
+    """The exact set, for the three built-in systems that have one, with their usual parameters.
+
+    The double integrator's also allows for errors in its acceleration.
+    """
+    errors, exact = system.errors, system
+    is_pushed = errors.described().keys() <= {"actuators", "disturbance"} and not errors.disturbance[0]
+    if system.uncertainty and system.name == "DoubleIntegrator1D" and is_pushed:
+        exact = registry.build(type(system), system.parameters | {"uncertainty": {}})
+    if system.name in _CLOSED_FORMS and registry.is_stock(exact):
         return lambda states: _CLOSED_FORMS[system.name](system, states)
     return None
 
@@ -54,5 +62,5 @@ def closed_form(system: System) -> SafeSet | None:
 def iou(cbf: CBF, truth: SafeSet, samples: int = 400_000) -> float:
     """The intersection over union of {V > 0} and the true set."""
     x = cbf.system.region.spread(samples)
-    predicted, true = barriers.value(barriers.compile_barrier(cbf), x) > 0, truth(x)
+    predicted, true = barriers.value(barriers.compile_barrier(cbf), cbf.system.extend(x)) > 0, truth(x)
     return float((predicted & true).sum() / max(1, (predicted | true).sum()))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safegym.cbf.network import CBF
 from safegym.cbf.rollouts import stays_safe, values
+from safegym.cbf.tuning import Tuning
 from safegym.codegen.integrator import Stepping
 from safegym.evaluation.settings import Validation
 from safegym.filters.assembly import rollout_check
@@ -40,12 +41,14 @@ def protocol(cbf: CBF) -> tuple[Stepping, float, int]:
     return Stepping(stated.step or cbf.tuning.dt / 4), stated.horizon or cbf.tuning.horizon, stated.samples
 
 
-def is_kept_safe(cbf: CBF, x: Tensor, reserve: float | None = None) -> Tensor:
+def is_kept_safe(cbf: CBF, x: Tensor, tuning: Tuning | None = None) -> Tensor:
     """Whether c stays positive from each state: under the paper's policy for a maximal CBF, else under the filter's."""
     if cbf.recipe.get("maximal"):
         return stays_safe(cbf, x, *protocol(cbf)[:2])
-    states = x.cpu().double().contiguous().numpy()
-    return torch.from_numpy(admitted(rollout_check(cbf.frozen(), clearance=0.0, reserve=reserve), states)).to(x.device)
+    states = cbf.system.extend(x).cpu().double().contiguous().numpy()
+    return torch.from_numpy(
+        admitted(rollout_check(cbf.frozen(), (tuning or cbf.tuning).but(clearance=0.0)), states)
+    ).to(x.device)
 
 
 def rate_bound(failures: int, trials: int, confidence: float = CONFIDENCE) -> float:

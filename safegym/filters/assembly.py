@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from safegym.cbf import opponents
 from safegym.cbf.backups import LOWEST, Backup, Certificate, Model
 from safegym.cbf.barriers import compile_barrier
 from safegym.cbf.frozen import FrozenCBF
@@ -13,9 +14,11 @@ from safegym.cbf.laws import compile_law
 from safegym.cbf.rest import certified
 from safegym.cbf.tuning import NEVER, Tuning
 from safegym.codegen.integrator import Stepping
+from safegym.filters import memory
 from safegym.filters.check import Check, Plan, Requirement
 from safegym.filters.decision import FALLBACK, PROPOSAL, RESCUE, REVISION, Attempt, Filter
 from safegym.systems.plant import compile_plant
+from safegym.systems.sensitivity import constraint_error
 from safegym.systems.system import System
 
 MAX_STEPS = 20_000
@@ -28,11 +31,6 @@ _RESCUE_SHARE = 0.5
 """Of the clearance. Model error that takes the plant just out of the admitted set is not yet an emergency."""
 
 
-def proposal_reserve(reserve: float) -> float:
-    """What a learned backup leaves unused behind a proposed control: its reserve, taken twice."""
-    return 1 - (1 - reserve) ** 2
-
-
 def is_longer(dt: float, tuning: Tuning) -> bool:
     return dt > 1.001 * tuning.dt
 
@@ -43,13 +41,14 @@ def _requirement(system: System, tuning: Tuning, dt: float) -> Requirement:
     domain[:, relevant] = region.exit_low[relevant], region.exit_high[relevant]
     # An inequality that asks for more than V's whole margin in one period overshoots.
     alpha = min(tuning.alpha, max(0.5, tuning.alpha * tuning.dt) / dt)
-    return Requirement(alpha, tuning.margin, tuning.clearance, domain)
+    blur = constraint_error(system, dt) if system.errors.delay else 0.0
+    return Requirement(alpha, tuning.margin, tuning.clearance, blur, domain)
 
 
 def _certificate(cbf: FrozenCBF, tuning: Tuning, stepping: Stepping) -> Certificate:
-    policy, equations, dt = cbf.policy, cbf.system.equations, stepping.period
-    if policy and policy.rest and not math.isclose(dt, policy.rest.period):
-        if (rest := certified(cbf.system, policy.rest, dt)) is None:
+    policy, equations, dt = cbf.policy, cbf.system.extended.equations, stepping.period
+    if policy and policy.rest and policy.can_rest and not math.isclose(dt, policy.rest.period):
+        if (rest := certified(cbf.system.extended, policy.rest, dt)) is None:
             raise ValueError(
                 f"dt={dt:g} s is too long for this CBF, which was fitted for {tuning.dt:g} s: its backup cannot hold "
                 f"the plant at rest then. Use a shorter period, or fit with dt={dt:g}."
@@ -58,7 +57,11 @@ def _certificate(cbf: FrozenCBF, tuning: Tuning, stepping: Stepping) -> Certific
     laws = (compile_law(equations, policy, tuning.clearance),) if policy else ()
     # V vouches only for a backup that acts as often as in training.
     level = math.inf if is_longer(dt, tuning) else tuning.certain
-    return Certificate(compile_plant(equations, stepping, tuning.clearance), compile_barrier(cbf), laws, level)
+    plant, against = (
+        compile_plant(equations, stepping, tuning.clearance),
+        opponents.compile_opponents(equations, policy),
+    )
+    return Certificate(plant, compile_barrier(cbf), laws, against, level)
 
 
 def pushes(system: System, backup: Backup, kind: int, share: float) -> list[Attempt]:
@@ -70,19 +73,30 @@ def pushes(system: System, backup: Backup, kind: int, share: float) -> list[Atte
     return [Attempt(kind, plan, vertex) for plan in plans for vertex in system.control_set.spread_vertices(_PUSHES)]
 
 
-def _attempts(system: System, cbfs: Sequence[Certificate], reserve: float, steps: int) -> tuple[Attempt, ...]:
-    nothing, damped = np.empty(0), not all(cbf.laws for cbf in cbfs)
-    backups = [Backup(leader, reserve, damped) for leader in (LOWEST, *(range(len(cbfs)) if len(cbfs) > 1 else ()))]
-    usual, strongest = backups[0], Backup(LOWEST, 0.0, damped)
+def _attempts(system: System, cbfs: Sequence[Certificate], tuning: Tuning, steps: int) -> tuple[Attempt, ...]:
+    nothing, damped, dt = np.empty(0), not all(cbf.laws for cbf in cbfs), cbfs[0].plant.period
+
+    def under(own: Tuning) -> list[Backup]:
+        leaders, bounds = (
+            (LOWEST, *(range(len(cbfs)) if len(cbfs) > 1 else ())),
+            opponents.bounds(system, dt, own.allowance),
+        )
+        return [Backup(leader, own.reserve, damped, bounds) for leader in leaders]
+
+    backups, usual = under(tuning), under(tuning.but(allowance=0.0))[0]
     # An agent may lead only where a weaker backup still passes, or the least error would carry the plant over the edge.
-    weaker = backups if damped else [dataclasses.replace(one, reserve=proposal_reserve(reserve)) for one in backups]
+    weaker = backups if damped and not system.errors.are_bounded else under(tuning.for_proposals())
+    strongest = [dataclasses.replace(usual, reserve=0.0)]
+    if system.errors.are_bounded:
+        # The last check vouched for the true state, though noise may now show a worse one.
+        strongest.append(dataclasses.replace(strongest[0], bounds=opponents.with_benefit_of_doubt(system, dt)))
     # Far outside the admitted set a backup has learned little, and one vertex throughout may do better.
     throughout = Plan(usual, steps, _RESCUE_SHARE, True)
     return (
         *(Attempt(PROPOSAL, Plan(backup, 1, 1.0, False), nothing) for backup in weaker),
         *[Attempt(REVISION, Plan(weaker[0], 1, 1.0, False), nothing)] * _REVISIONS,
         *(Attempt(FALLBACK, Plan(backup, 0, 1.0, False), nothing) for backup in dict.fromkeys(backups + weaker)),
-        Attempt(RESCUE, Plan(strongest, 0, _RESCUE_SHARE, True), nothing),
+        *(Attempt(RESCUE, Plan(backup, 0, _RESCUE_SHARE, True), nothing) for backup in strongest),
         *pushes(system, usual, RESCUE, _RESCUE_SHARE),
         *(Attempt(RESCUE, throughout, vertex) for vertex in system.control_set.spread_vertices(_PUSHES)),
     )
@@ -96,18 +110,23 @@ def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, ve
             f"dt={dt:g} s is too short: the check would look {steps} periods ahead. Run the filter every "
             f"{horizon / MAX_STEPS:g} s or more, ideally every {tunings[0].dt:g} s, and hold its control."
         )
-    stepping = max(cbf.system.stepping(dt) for cbf in cbfs)
+    stepping = max(cbf.system.extended.stepping(dt) for cbf in cbfs)
     # The plain QP has no use for a backup.
     used = cbfs if verify else [dataclasses.replace(cbf, policy=None) for cbf in cbfs]
     certificates = tuple(_certificate(cbf, tuning, stepping) for cbf, tuning in zip(used, tunings, strict=True))
-    requirements = tuple(_requirement(cbf.system, tuning, dt) for cbf, tuning in zip(cbfs, tunings, strict=True))
+    requirements = tuple(
+        _requirement(cbf.system.extended, tuning, dt) for cbf, tuning in zip(cbfs, tunings, strict=True)
+    )
+    widest = tunings[0].but(**{name: max(getattr(one, name) for one in tunings) for name in ("reserve", "allowance")})
     return Filter(
         check=Check(Model(system.control_set.compiled, certificates), requirements, steps),
-        attempts=_attempts(system, certificates, max(tuning.reserve for tuning in tunings), steps) if verify else (),
+        attempts=_attempts(system.extended, certificates, widest, steps) if verify else (),
         quaternion=np.array(system.region.quaternion, np.int64),
+        memory=memory.layout(system, dt),
+        is_watched=True,
     )
 
 
-def rollout_check(cbf: FrozenCBF, **changes: float | None) -> Filter:
+def rollout_check(cbf: FrozenCBF, tuning: Tuning | None = None) -> Filter:
     """A CBF's own filter with V vouching for nothing: it admits the states that its backup truly keeps safe."""
-    return assemble([cbf], [cbf.tuning.but(certain=NEVER, **changes)], cbf.tuning.dt, True)
+    return assemble([cbf], [(tuning or cbf.tuning).but(certain=NEVER)], cbf.tuning.dt, True)

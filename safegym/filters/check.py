@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from safegym.cbf.backups import GUIDANCE, NOTHING, Backup, Model, Rollouts, advance, choose_leader, update
+from safegym.cbf.backups import GUIDANCE, NOTHING, Backup, Model, Rollouts, advance, begin, is_opposed, oppose, update
 from safegym.cbf.laws import DEPTH
 from safegym.codegen.jit import copy, inlined, inner
-from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector, Verdicts
+from safegym.codegen.structs import Indices, Matrix, Struct, Vector, Verdicts
 
 _VIOLATION_WEIGHT = 1e3
 """In a plan's loss, the depth of a violation counts this many times as much as clearance given up."""
@@ -19,6 +19,8 @@ class Requirement(Struct):
     alpha: float
     margin: float
     clearance: float
+    blur: float
+    """How much lower c may be than predicted while controls are under way."""
     domain: Matrix
     """The low and the high bound of each state, between which V was trained."""
 
@@ -63,19 +65,6 @@ def is_inside(domain: Matrix, x: Vector) -> bool:
     return inside
 
 
-@inner
-def place(check: Check, work: Rollouts, states: Cube, chosen: Indices, wanted: int) -> int:
-    """Start the chosen rollouts at their states (rollouts, obstacles, nx), and return the members of each."""
-    barriers = len(check.model.cbfs)
-    members = states.shape[1] * barriers
-    for rollout in chosen:
-        for obstacle in range(states.shape[1]):
-            for index in range(barriers):
-                copy(states[rollout, obstacle], work.x[rollout * members + obstacle * barriers + index])
-    update(check.model, work, chosen, members, False, wanted)
-    return members
-
-
 @inlined
 def _is_terminal(check: Check, work: Rollouts, rollout: int, members: int, is_held: bool, is_last: bool) -> bool:
     """Whether the backups need be followed no further, since every member is known to stay safe."""
@@ -85,7 +74,7 @@ def _is_terminal(check: Check, work: Rollouts, rollout: int, members: int, is_he
     is_terminal, index = True, 0
     for row in range(rollout * members, (rollout + 1) * members):
         cbf, wanted, value = check.model.cbfs[index], check.requirements[index], work.at.value[row]
-        is_known = value >= cbf.level and is_inside(wanted.domain, work.x[row])
+        is_known = value >= cbf.level and is_inside(wanted.domain, work.seen[row])
         # Each V vouches only for its own backup, so under any other control it must have fared well.
         if not is_one and (is_held or work.previous_value[row] != led):
             is_known &= value - cbf.level >= (1 - wanted.alpha * cbf.plant.period) * (
@@ -94,7 +83,7 @@ def _is_terminal(check: Check, work: Rollouts, rollout: int, members: int, is_he
         if len(cbf.laws):
             is_known |= work.sensed[row, DEPTH] >= 1 if cbf.laws[0].can_rest else is_last
         elif is_last:
-            is_known |= value > 0 or not is_inside(wanted.domain, work.x[row])
+            is_known |= value > 0 or not is_inside(wanted.domain, work.seen[row])
         is_terminal &= is_known
         index = index + 1 if index + 1 < len(check.requirements) else 0
     return is_terminal
@@ -119,25 +108,26 @@ def _keeps_clear(check: Check, plan: Plan, trials: Trials, rollout: int, members
 
 
 @inner
-def follow(check: Check, plan: Plan, trials: Trials, states: Cube, chosen: Indices) -> None:
-    """Follow the plan from the chosen states. Note for each its first control, whether it passes, and what it loses."""
+def follow(check: Check, plan: Plan, trials: Trials, chosen: Indices, members: int) -> None:
+    """Follow the plan from the chosen starts. Note for each its first control, whether it passes, and what it loses."""
     model, work, going = check.model, trials.rollouts, trials.going[: len(chosen)]
-    members = place(
-        check, work, states, chosen, NOTHING if plan.periods and states.shape[1] * len(model.cbfs) == 1 else GUIDANCE
-    )
     copy(chosen, going)
     for rollout in chosen:
         trials.passes[rollout], trials.loss[rollout] = True, 0.0
-        choose_leader(model, plan.backup, work, rollout, members)
         for row in range(rollout * members, (rollout + 1) * members):
             copy(trials.held[rollout], work.control[row])
+    begin(model, plan.backup, work, chosen, members, NOTHING if plan.periods and members == 1 else GUIDANCE)
     # A state that one period of a control has led to gets as long as any other.
     last = check.steps + min(plan.periods, 1)
     for elapsed in range(min(plan.periods, 1), last + 1):
         if elapsed > plan.periods:
             advance(model, plan.backup, work, going, members)
         elif elapsed:
-            update(model, work, going, members, True, GUIDANCE if elapsed == plan.periods else NOTHING)
+            if is_opposed(model) and elapsed > 1:
+                oppose(model, plan.backup, work, going, members, False)
+            update(
+                model, work, going, members, True, GUIDANCE if elapsed == plan.periods or is_opposed(model) else NOTHING
+            )
         count, may_end = 0, elapsed >= max(plan.periods, 1)
         for rollout in going:
             if elapsed == 1 and not plan.periods:

@@ -3,11 +3,12 @@
 import numpy as np
 
 from safegym.arrays import Flags, Floats
-from safegym.cbf.backups import LIE, NOTHING, new_rollouts, update
+from safegym.cbf.backups import LIE, NOTHING, Backup, begin, new_rollouts, place, update
 from safegym.codegen.jit import copy, inlined, inner, kernel
 from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector
 from safegym.codegen.threads import over_rows
-from safegym.filters.check import Check, Plan, Trials, follow, is_inside, place
+from safegym.filters.check import Check, Plan, Trials, follow, is_inside
+from safegym.filters.memory import Layout, anticipate, compare, recall_actuators, remember
 from safegym.filters.status import FilterStatus
 from safegym.systems.projection import Problem, dot, new_problem, project
 
@@ -28,6 +29,8 @@ class Filter(Struct):
     attempts: tuple[Attempt, ...]
     """In the order in which they are tried. The plain QP has none."""
     quaternion: Indices
+    memory: Layout
+    is_watched: bool
 
 
 class Workspace(Struct):
@@ -38,15 +41,17 @@ class Workspace(Struct):
     """The rows that are still to be decided."""
     least_loss: Vector
     """Of any rescue so far."""
+    way: Vector
+    """For each member, the least c until a new control would arrive."""
 
 
 def new_workspace(core: Filter, rows: int) -> Workspace:
     """Memory for one thread, with `rows` for all members of the rollouts that it follows at once."""
     model = core.check.model
     rollouts = new_rollouts(model, rows, core.check.requirements[0].domain.shape[1])
-    numbers, indices = np.zeros((3, rows)), np.arange(rows)[None].repeat(3, 0)
+    numbers, indices = np.zeros((4, rows)), np.arange(rows)[None].repeat(3, 0)
     trials = Trials(rollouts, np.zeros_like(rollouts.control), numbers[0], numbers[1], np.zeros(rows, bool), indices[0])
-    return Workspace(trials, new_problem(model.controls, rows), indices[1], indices[2], numbers[2])
+    return Workspace(trials, new_problem(model.controls, rows), indices[1], indices[2], numbers[2], numbers[3])
 
 
 @inlined
@@ -76,7 +81,7 @@ def _enter_rows(core: Filter, work: Workspace, rollout: int, members: int) -> tu
         value, wanted = rollouts.at.value[row], core.check.requirements[index]
         copy(rollouts.at.lie[row], inequalities[member])
         inequalities[member, inequalities.shape[1] - 1] += wanted.alpha * (value - wanted.margin)
-        in_set &= value > 0 and is_inside(wanted.domain, rollouts.x[row])
+        in_set &= value > 0 and is_inside(wanted.domain, rollouts.seen[row])
         lowest, index = (
             lowest if lowest < value else value,
             index + 1 if index + 1 < len(core.check.requirements) else 0,
@@ -85,16 +90,18 @@ def _enter_rows(core: Filter, work: Workspace, rollout: int, members: int) -> tu
 
 
 @inlined
-def _revise(check: Check, work: Workspace, states: Cube, chosen: Indices, controls: Matrix, outcomes: Matrix) -> None:
+def _revise(
+    check: Check, backup: Backup, work: Workspace, chosen: Indices, members: int, controls: Matrix, outcomes: Matrix
+) -> None:
     """Take a Newton step on each control, so that V after a whole period is at its margin, or at least no lower.
 
     The CBF inequality sees only the slope of V now, and a strong actuator goes far beyond that in one period.
     """
     rollouts, inequalities, count = work.trials.rollouts, work.problem.inequalities, controls.shape[1]
-    members = place(check, rollouts, states, chosen, NOTHING)
     for rollout in chosen:
         for member in range(members):
             copy(controls[rollout], rollouts.control[rollout * members + member])
+    begin(check.model, backup, rollouts, chosen, members, NOTHING)
     update(check.model, rollouts, chosen, members, True, LIE)
     for rollout in chosen:
         for member in range(members):
@@ -108,20 +115,20 @@ def _revise(check: Check, work: Workspace, states: Cube, chosen: Indices, contro
 
 
 @inlined
-def _verify(core: Filter, work: Workspace, states: Cube, controls: Matrix, outcomes: Matrix) -> None:
+def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outcomes: Matrix) -> None:
     """Give each row the control of the first attempt that passes, or else of the one that loses least."""
-    trials, waiting, limits = work.trials, work.waiting[: len(states)], core.check.model.controls.limits
-    for row in range(len(states)):
+    trials, waiting, limits = work.trials, work.waiting[: len(outcomes)], core.check.model.controls.limits
+    for row in range(len(outcomes)):
         waiting[row], outcomes[row, 0], work.least_loss[row] = row, UNSAFE, np.inf
     for attempt in core.attempts:
         if not len(waiting) or (controls.shape[1] == 0 and attempt.kind != FALLBACK):
             continue
         if attempt.kind == REVISION:
-            _revise(core.check, work, states, waiting, controls, outcomes)
+            _revise(core.check, attempt.plan.backup, work, waiting, members, controls, outcomes)
         for row in waiting:
             copy(controls[row] if attempt.kind <= REVISION else attempt.vertex, trials.held[row])
             trials.budget[row] = work.least_loss[row] if attempt.kind == RESCUE else 0.0
-        follow(core.check, attempt.plan, trials, states, waiting)
+        follow(core.check, attempt.plan, trials, waiting, members)
         count = 0
         for row in waiting:
             if trials.passes[row] or trials.loss[row] < trials.budget[row]:
@@ -135,43 +142,82 @@ def _verify(core: Filter, work: Workspace, states: Cube, controls: Matrix, outco
         waiting = waiting[:count]
 
 
+@inlined
+def _set_starts(core: Filter, work: Workspace, states: Cube, memory: Matrix, is_watched: bool) -> None:
+    """Give each member the state at which a new control would reach the plant."""
+    model, rollouts, every = core.check.model, work.trials.rollouts, work.every[: len(states)]
+    members = states.shape[1] * len(model.cbfs)
+    for row in range(len(states) * members):
+        work.way[row] = np.inf
+        copy(states[row // members, row % members // len(model.cbfs)], rollouts.starts[row])
+        if memory.shape[1]:
+            recall_actuators(core.memory, memory[row // members], rollouts.starts[row])
+    if memory.shape[1]:
+        if is_watched:
+            compare(model, core.memory, memory, rollouts, every, members)
+        anticipate(model, core.memory, memory, rollouts, every, members, work.way)
+
+
+@inlined
+def _is_way_clear(check: Check, work: Workspace, rollout: int, members: int) -> bool:
+    is_clear = True
+    for member in range(members):
+        wanted = check.requirements[member % len(check.requirements)]
+        is_clear &= work.way[rollout * members + member] >= wanted.clearance + wanted.blur
+    return is_clear
+
+
 @kernel
-def decide(core: Filter, work: Workspace, states: Cube, wanted: Matrix, controls: Matrix, outcomes: Matrix) -> bool:
+def decide(
+    core: Filter, work: Workspace, states: Cube, memory: Matrix, wanted: Matrix, controls: Matrix, outcomes: Matrix
+) -> bool:
     """For each row of states (N, obstacles, nx), write the control, and the status and the least V as its outcome.
 
-    With no columns in `wanted`, the status only says whether the state is admitted. Return False if any input is bad.
+    With no columns in `wanted`, the status only says whether the state is admitted. With none in `memory`, the states
+    are the extended system's, at the moment when the control arrives. Return False if any input is bad.
     """
-    has_controls, size = wanted.shape[1] > 0, len(work.every) // max(1, states.shape[1] * len(core.check.requirements))
+    has_controls, members = wanted.shape[1] > 0, states.shape[1] * len(core.check.requirements)
+    size, rollouts = len(work.every) // max(1, members), work.trials.rollouts
+    is_watched = has_controls and core.is_watched and memory.shape[1] > 0
     for first in range(0, len(states), size):
         count = min(size, len(states) - first)
-        here, asked = states[first : first + count], wanted[first : first + count]
+        here, asked, known = states[first : first + count], wanted[first : first + count], memory[first : first + count]
         chosen, results = controls[first : first + count], outcomes[first : first + count]
-        is_needed = has_controls or len(core.attempts) == 0
-        members = place(core.check, work.trials.rollouts, here, work.every[: count if is_needed else 0], LIE)
         for row in range(count):
             if not _is_valid(core.quaternion, here[row], asked[row]):
                 return False
+        _set_starts(core, work, here, known, is_watched)
+        needed = work.every[: count if has_controls or len(core.attempts) == 0 else 0]
+        place(rollouts, needed, members)
+        update(core.check.model, rollouts, needed, members, False, LIE)
+        for row in range(count):
             results[row, 1], is_safe = _enter_rows(core, work, row, members)
             if has_controls:
                 copy(asked[row], chosen[row])
                 is_safe &= project(core.check.model.controls, work.problem, members, chosen[row])
             results[row, 0] = CORRECTED if is_safe else UNSAFE
         if len(core.attempts):
-            _verify(core, work, here, chosen, results)
+            _verify(core, work, members, chosen, results)
         for row in range(count):
-            is_same = results[row, 0] != UNSAFE
+            is_same = True
             for j in range(asked.shape[1]):
                 is_same &= chosen[row, j] == asked[row, j]
-            results[row, 0] = PASSED if is_same else results[row, 0]
+            if has_controls and memory.shape[1]:
+                remember(core.memory, known[row], chosen[row])
+            is_breached = is_watched and known[row, core.memory.breach] >= 0
+            if is_breached or not (has_controls or _is_way_clear(core.check, work, row, members)):
+                results[row, 0] = UNSAFE
+            elif is_same and results[row, 0] != UNSAFE:
+                results[row, 0] = PASSED
     return True
 
 
 def admitted(core: Filter, states: Floats) -> Flags:
-    """Which of the states (N, nx) a filter admits."""
+    """Which states (N, nx) of the extended system a filter admits, at the moment when a control arrives."""
     nothing, outcomes = np.empty((len(states), 0)), np.empty((len(states), 2))
 
     def admit(rows: slice) -> None:
-        decide(core, new_workspace(core, 256), states[rows, None], nothing[rows], nothing[rows], outcomes[rows])
+        decide(core, new_workspace(core, 256), states[rows, None], *[nothing[rows]] * 3, outcomes[rows])
 
     over_rows(admit, len(states), 256)
     return outcomes[:, 0] != UNSAFE

@@ -13,6 +13,7 @@ from safegym.cbf import identity
 from safegym.cbf.network import CBF
 from safegym.cbf.storage import CBFSource, load_all
 from safegym.cbf.tuning import Tuning
+from safegym.codegen import executors, integrator
 from safegym.filters import convex
 from safegym.filters.qp import rounded_within, solve_qp, working_dtype
 from safegym.systems.system import System
@@ -113,15 +114,35 @@ class CBFLayer(nn.Module):
     def extra_repr(self) -> str:
         return f"system={self.system.name}, solver={self.solver}, trainable={self.trainable}"
 
-    def forward(self, x: Tensor, u: Tensor) -> Tensor:
+    def forward(self, x: Tensor, u: Tensor, under_way: Tensor | None = None, actuators: Tensor | None = None) -> Tensor:
+        """For a plant with a delay or a lag, give the controls under way (..., delay, nu), the oldest first, and what
+        the actuators deliver (..., nu). Otherwise they are taken to be at the middle of the control range.
+        """
         self._check(x, u)
         kind, dtype = x.device.type, working_dtype(u)
         autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         placed = self._place(u.device, dtype)
         with torch.autocast(kind, enabled=False) if autocast else contextlib.nullcontext():
-            control = self._solve(x.to(torch.promote_types(x.dtype, dtype)), u.to(dtype), placed)
+            x = self._at_arrival(x.to(torch.promote_types(x.dtype, dtype)), under_way, actuators)
+            control = self._solve(x, u.to(dtype), placed)
             # Under autocast, whatever comes next casts for itself.
             return control if autocast else rounded_within(control, u.dtype, placed.low, placed.high)
+
+    def _at_arrival(self, x: Tensor, under_way: Tensor | None, actuators: Tensor | None) -> Tensor:
+        """The extended state at which a new control would reach the plant."""
+        system, count = self.system.extended, len(self.system.controls)
+        for name, given, shape in (
+            ("under_way", under_way, (system.errors.delay, count)),
+            ("actuators", actuators, (count,)),
+        ):
+            if given is not None and given.shape != x.shape[:-1] + shape:
+                raise ValueError(f"{name} must have shape {(*x.shape[:-1], *shape)}, got {tuple(given.shape)}")
+        x = system.extend(x) if actuators is None else torch.cat([x, actuators[..., self.system.lagging].to(x)], -1)
+        for step in range(system.errors.delay):
+            control = x.new_tensor(system.control_set.middle) if under_way is None else under_way[..., step, :].to(x)
+            stepping = system.stepping(self.tunings[0].dt)
+            x = executors.stack(*integrator.hold(system.functions("torch"), stepping, x.unbind(-1), control.unbind(-1)))
+        return x
 
     def _check(self, x: Tensor, u: Tensor) -> None:
         if not (isinstance(x, Tensor) and isinstance(u, Tensor) and x.is_floating_point() and u.is_floating_point()):

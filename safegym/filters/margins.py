@@ -30,10 +30,14 @@ def with_integration_margins(safety: SafetyFilter) -> list[FrozenCBF]:
     if not len(starts):
         return list(safety.cbfs)
     controls = system.vertices[np.arange(len(starts)) % len(system.vertices)]
-    exact = safety.predict(starts, controls)
+    system, starts = system.extended, system.extend(starts)
+    compile_plant(system.equations, system.stepping(safety.dt)).hold(exact := starts.copy(), controls)
 
     def widened(cbf: FrozenCBF, crude: Floats) -> FrozenCBF:
-        error, own = float(np.quantile(abs(cbf.system.c(crude) - cbf.system.c(exact)), 0.75)), cbf.tuning
+        error, own = (
+            float(np.quantile(abs(cbf.system.extended.c(crude) - cbf.system.extended.c(exact)), 0.75)),
+            cbf.tuning,
+        )
         tuning = own.but(clearance=own.clearance + _CLEARANCE_STEPS * error, margin=own.margin + _MARGIN_STEPS * error)
         return dataclasses.replace(cbf, tuning=tuning)
 

@@ -15,6 +15,7 @@ from safegym.cbf.tuning import Tuning
 from safegym.codegen.threads import over_rows
 from safegym.filters.assembly import assemble, is_longer
 from safegym.filters.decision import Filter, Workspace, admitted, decide, new_workspace
+from safegym.filters.memory import new_memory
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems import plant, projection
 from safegym.systems.equations import PROBES
@@ -39,6 +40,8 @@ def _tuning(cbf: FrozenCBF, **given: float | None) -> Tuning:
 
 class SafetyFilter:
     """Filters controls for a plant that is driven every `dt` seconds. It needs no env and keeps no state.
+
+    A plant with a delay or a lag does have further state, so drive it through a `ControlLoop`.
 
     The QP proposes a control. It is applied only if, from the state that it leads to, a rollout shows that a backup
     policy stays clear of the constraint; otherwise a backup policy acts. The filter copies the CBF's weights.
@@ -84,9 +87,13 @@ class SafetyFilter:
         self._core = assemble(self.cbfs, self.tunings, self.dt, self.verify)
         pairs = zip(self._core.check.requirements, self.tunings, strict=True)
         early = (replace(one, alpha=min(one.alpha, self._tracking_gain / tuning.horizon)) for one, tuning in pairs)
-        self._tracking = replace(self._core, check=replace(self._core.check, requirements=tuple(early)))
+        self._tracking = replace(
+            self._core, check=replace(self._core.check, requirements=tuple(early)), is_watched=False
+        )
+        self.breach_column, self._columns = self._core.memory.breach, new_memory(self.system, 1).shape[1]
+        self._forgetful = None if self.system.errors.delay or self.system.lagging else np.empty((1, 0))
         # Memory is kept, and lent to one thread at a time.
-        self._spare = [self._new_memory(len(self.cbfs))]
+        self._spare = [self._new_workspace(len(self.cbfs))]
         # Whatever a call may need is compiled now, and not inside a control loop.
         self._decide, *_ = (
             kernel.unchecked for kernel in (decide, plant.hold_rows, barriers.evaluate_rows, projection.project_rows)
@@ -96,7 +103,7 @@ class SafetyFilter:
         for cbf, tuning in zip(self.cbfs, self.tunings, strict=True):
             if not is_longer(self.dt, tuning):
                 continue
-            probes = cbf.system.region.spread(2000)
+            probes = cbf.system.extended.region.spread(2000)
             for period in (tuning.dt, self.dt):
                 before, probes = len(probes), probes[admitted(assemble([cbf], [tuning], period, True), probes)]
             if (kept := len(probes) / max(1, before)) < _LEAST_SHARE_KEPT:
@@ -105,7 +112,7 @@ class SafetyFilter:
                     f"keeps only {kept:.0%} of its set safe then. Use a shorter period, or fit with dt={self.dt:g}."
                 )
 
-    def _new_memory(self, members: int) -> tuple[Workspace, Floats]:
+    def _new_workspace(self, members: int) -> tuple[Workspace, Floats]:
         """A workspace, and a single call's outcome."""
         return new_workspace(self._core, max(_ROWS, 2 * members)), np.empty((1, 2))
 
@@ -117,41 +124,60 @@ class SafetyFilter:
         vars(self).update(state)
         self._build()
 
-    def __call__(self, x: ArrayLike, u: ArrayLike) -> FilterResult:
-        """Filter one control (nu,) at one state (nx,), or a batch of each, in physical units."""
+    def __call__(self, x: ArrayLike, u: ArrayLike, *, memory: Floats | None = None) -> FilterResult:
+        """Filter one control (nu,) at one state (nx,), or a batch of each, in physical units.
+
+        `memory` is what a `ControlLoop` passes.
+        """
         state, wanted = np.ascontiguousarray(x, float), np.ascontiguousarray(u, float)
         if (state.shape, wanted.shape) == self._shapes:
-            return self._filter_one(self._core, state[None, None], wanted, len(self.cbfs))
+            return self._filter_one(self._core, state[None, None], memory, wanted, len(self.cbfs))
         expected = self._check_shapes(state, wanted)
-        controls, outcomes = self._filter_rows(state.reshape(-1, 1, state.shape[-1]), wanted.reshape(-1, expected[-1]))
+        rows = state.reshape(-1, state.shape[-1])
+        controls, outcomes = self.decide_rows(rows, wanted.reshape(-1, expected[-1]), self._checked(memory, len(rows)))
         statuses, values = outcomes.T.reshape(2, *expected[:-1])
         return FilterResult(controls.reshape(expected), statuses.astype(np.int64), values.copy())
 
+    def _checked(self, memory: Floats | None, rows: int) -> Floats:
+        if memory is None and self._forgetful is None:
+            raise ValueError(
+                f"{self.system.name} has a delay or a lag, so a control depends on those sent before it. Make "
+                "loop = safegym.ControlLoop(safety), and call loop(x, u) once in each period."
+            )
+        if memory is not None and (len(memory) != rows or memory.shape[1] != self._columns):
+            raise ValueError(f"this loop is for {len(memory)} of its filter's plants, but got {rows} states")
+        return np.empty((rows, 0)) if memory is None else memory
+
     def _borrow(self, members: int) -> tuple[Workspace, Floats]:
         try:
-            memory = self._spare.pop()
+            lent = self._spare.pop()
         except IndexError:
-            return self._new_memory(members)
-        return memory if members <= _ROWS or members <= len(memory[0].every) else self._new_memory(members)
+            return self._new_workspace(members)
+        return lent if members <= _ROWS or members <= len(lent[0].every) else self._new_workspace(members)
 
-    def _filter_one(self, core: Filter, states: Floats, wanted: Floats, members: int) -> FilterResult:
-        work, outcome = memory = self._borrow(members)
+    def _filter_one(
+        self, core: Filter, states: Floats, memory: Floats | None, wanted: Floats, members: int
+    ) -> FilterResult:
+        known = self._forgetful if memory is None else memory
+        if known is None or (memory is not None and memory.shape != (1, self._columns)):
+            known = self._checked(memory, 1)
+        work, outcome = lent = self._borrow(members)
         control = wanted.copy()
-        if not self._decide(core, work, states, wanted[None], control[None], outcome):
+        if not self._decide(core, work, states, known, wanted[None], control[None], outcome):
             self._check_values(states, wanted)
         ((status, value),) = outcome.tolist()
-        self._spare.append(memory)
+        self._spare.append(lent)
         return FilterResult(control, _STATUSES[status], value)
 
-    def _filter_rows(self, states: Floats, wanted: Floats) -> tuple[Floats, Floats]:
-        """The controls, and each row's status and V side by side."""
+    def decide_rows(self, states: Floats, wanted: Floats, memory: Floats) -> tuple[Floats, Floats]:
+        """The controls, and each row's status and V side by side, for arrays that are as `decide` asks."""
         controls, outcomes = np.empty_like(wanted), np.empty((len(states), 2))
 
         def decide_some(rows: slice) -> None:
-            memory = self._borrow(len(self.cbfs))
-            if not self._decide(self._core, memory[0], states[rows], wanted[rows], controls[rows], outcomes[rows]):
-                self._check_values(states[rows], wanted[rows])
-            self._spare.append(memory)
+            lent, tables = self._borrow(len(self.cbfs)), (memory[rows], wanted[rows], controls[rows], outcomes[rows])
+            if not self._decide(self._core, lent[0], states[rows, None], *tables):
+                self._check_values(states[rows, : self._shapes[0][0]], wanted[rows])
+            self._spare.append(lent)
 
         over_rows(decide_some, len(states), 64 if self.verify else 512)
         return controls, outcomes
@@ -173,7 +199,7 @@ class SafetyFilter:
             rows = np.atleast_2d(wanted)
             raise ValueError(f"the control is not finite: {rows[~np.isfinite(rows).all(1)][0]}")
 
-    def among(self, states: ArrayLike, u: ArrayLike) -> FilterResult:
+    def among(self, states: ArrayLike, u: ArrayLike, *, memory: Floats | None = None) -> FilterResult:
         """Filter one control against several states (K, nx) at once, such as one for each pedestrian in range.
 
         Tracks are noisy and their backups can conflict, so the rows act earlier than usual, unless `alpha` was given.
@@ -185,10 +211,10 @@ class SafetyFilter:
                 f"among takes states (K, nx) and one control {self._shapes[1]}, got {rows.shape}, {wanted.shape}"
             )
         self.system.region.check_shape(rows)
-        return self._filter_one(self._tracking, rows[None], wanted, len(rows) * len(self.cbfs))
+        return self._filter_one(self._tracking, rows[None], memory, wanted, len(rows) * len(self.cbfs))
 
     def predict(self, x: ArrayLike, u: ArrayLike) -> Floats:
-        """The state one period on. If controls arrive a period late, filter at ``predict(x, control under way)``.
+        """The model's state one period on, if the actuators deliver u throughout.
 
         As in the env, a control beyond the limits is moved to the nearest allowed one.
         """
@@ -196,20 +222,31 @@ class SafetyFilter:
         expected = self._check_shapes(states, controls)
         self._check_controls(controls)
         allowed = self.system.control_set.nearest(controls.reshape(-1, expected[-1]))
-        self._core.check.model.cbfs[0].plant.hold(states.reshape(-1, states.shape[-1]), allowed)
-        return states
+        ends = np.hstack([states.reshape(-1, states.shape[-1]), allowed[:, self.system.lagging]])
+        self._core.check.model.cbfs[0].plant.hold(ends, allowed)
+        return ends[:, : states.shape[-1]].reshape(states.shape)
 
-    def values(self, x: ArrayLike) -> Any:
-        """V at one state or a batch; with several CBFs, the least."""
-        states = self.system.region.checked(x)
+    def values(self, x: ArrayLike, under_way: ArrayLike | None = None, actuators: ArrayLike | None = None) -> Any:
+        """V at one state or a batch, when a new control would arrive; with several CBFs, the least.
+
+        For the other arguments, see `ControlLoop.reset`.
+        """
+        states, cbfs, layout = self.system.region.checked(x), self._core.check.model.cbfs, self._core.memory
         rows = states.reshape(-1, states.shape[-1])
-        least = np.min([barriers.value(cbf.barrier, rows) for cbf in self._core.check.model.cbfs], 0)
-        return least.reshape(states.shape[:-1])[()]
+        memory = new_memory(self.system, len(rows), under_way, actuators)
+        rows = np.hstack([rows, memory[:, layout.actuators : layout.queue]])
+        for control in np.split(memory[:, layout.queue :], layout.delay, 1) if layout.delay else ():
+            cbfs[0].plant.hold(rows, control.copy())
+        return np.min([barriers.value(cbf.barrier, rows) for cbf in cbfs], 0).reshape(states.shape[:-1])[()]
 
-    def admits(self, x: ArrayLike) -> Any:
-        """Whether the filter can keep x safe: a bool for one state, an array for a batch."""
+    def admits(self, x: ArrayLike, under_way: ArrayLike | None = None, actuators: ArrayLike | None = None) -> Any:
+        """Whether the filter can keep x safe: a bool for one state, an array for a batch.
+
+        With noise, x is an estimate. For the other arguments, see `ControlLoop.reset`.
+        """
         states = np.ascontiguousarray(x, float)
         self.system.region.check_shape(states)
-        rows = states.reshape(-1, 1, states.shape[-1])
-        answers = self._filter_rows(rows, np.empty((len(rows), 0)))[1][:, 0] != FilterStatus.UNSAFE
+        rows = states.reshape(-1, states.shape[-1])
+        memory = new_memory(self.system, len(rows), under_way, actuators)
+        answers = self.decide_rows(rows, np.empty((len(rows), 0)), memory)[1][:, 0] != FilterStatus.UNSAFE
         return bool(answers[0]) if states.ndim == 1 else answers.reshape(states.shape[:-1])

@@ -10,6 +10,7 @@ from safegym.cbf.storage import CBFSource
 from safegym.envs.filterable import Filterable
 from safegym.envs.vector import masked_info
 from safegym.filters.actions import ActionFilter, filter_for, step_report
+from safegym.filters.loop import ControlLoop
 from safegym.filters.pool import EnvPool
 from safegym.filters.stack import check_delivery, refuse_inner_wrappers
 from safegym.filters.status import FilterStatus
@@ -37,7 +38,8 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         self._plants = bare if isinstance(bare, Filterable) else EnvPool(bare)
         model = self._plants.model()
         self.safety = filter_for(cbf, model.system, model.dt, **options)
-        self._filter = ActionFilter(self.safety, env.single_action_space, model.normalize_actions, penalty)
+        self._loop = ControlLoop(self.safety, env.num_envs)
+        self._filter = ActionFilter(self._loop, env.single_action_space, model.system, model.normalize_actions, penalty)
         self._plants.restrict_starts(self.safety.admits)
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self._ended = np.zeros(env.num_envs, bool)
@@ -47,6 +49,7 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         rows = (options or {}).get("reset_mask", ...)
         result = self.env.reset(seed=seed, options=None if options is None else dict(options))
         self._ended[rows], self._costs[rows], self._interventions[rows] = False, 0.0, 0
+        self._loop.reset(rows=rows)
         return result
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -56,7 +59,9 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         active = ~self._ended if self._mode == AutoresetMode.NEXT_STEP else np.ones(self.num_envs, bool)
         before, statuses, values = self._plants.telemetry(), np.zeros(self.num_envs, int), np.zeros(self.num_envs)
         applied = np.zeros(actions.shape, np.result_type(actions, self.action_space.dtype))
-        applied[active], statuses[active], values[active] = self._filter(before.state[active], actions[active])
+        applied[active], statuses[active], values[active] = self._filter(
+            before.state[active], actions[active], rows=active
+        )
         observations, rewards, terminated, truncated, info = self.env.step(applied.copy())
         self._ended = np.array(terminated | truncated)
         restarted = self._ended & (self._mode == AutoresetMode.SAME_STEP)
@@ -70,6 +75,9 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         if self._filter.penalty:
             rewards = rewards - np.where(intervened, self._filter.cost_of(actions, applied), 0.0)
         report = step_report(applied, statuses, values, self._costs, self._interventions)
+        if self.safety.system.uncertainty:
+            report["breach"] = self._loop.breach
+            self._loop.reset(rows=self._ended)
         info = info | masked_info(report, reported)
         if restarted.any():
             info["final_info"] = info["final_info"] | masked_info(report, restarted)

@@ -11,6 +11,7 @@ from safegym.cbf.storage import CBFSource, load_all
 from safegym.envs.filterable import Filterable, Telemetry
 from safegym.filters.actions import ActionFilter, filter_for, step_report
 from safegym.filters.foreign import ForeignEnv, GetState, read_state
+from safegym.filters.loop import ControlLoop
 from safegym.filters.margins import with_integration_margins
 from safegym.filters.model_check import ModelCheck
 from safegym.filters.safety import SafetyFilter
@@ -31,7 +32,7 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
     """Passes each action through a `SafetyFilter`, and starts episodes where the filter can keep them safe.
 
     Each step's info gains `applied_action`, `intervened`, `filter_status` and `cbf_value`, and the running totals
-    `episode_cost` and `episode_interventions`.
+    `episode_cost` and `episode_interventions`. With a declared uncertainty, `breach` names a state that has left it.
 
     Args:
         env: One of safegym's envs, or somebody else's, whose actions are then taken as physical controls.
@@ -41,7 +42,8 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         system: For somebody else's env with a CBF file of your own system: that system.
         check_model: With `get_state`: raise if the env's steps show that the system does not describe it.
         penalty: The reward loses this times the mean squared correction, in normalised units.
-        options: `verify`, `alpha`, `margin`, `clearance` and `force`, as for `SafetyFilter`.
+        options: `verify`, `alpha`, `margin`, `clearance` and `force`, as for `SafetyFilter`. `force` also takes a CBF
+            that was trained for another plant than the env's.
     """
 
     def __init__(
@@ -83,8 +85,12 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
                 self.safety = SafetyFilter(widened, self.safety.dt, system=system, **options)
             self._plant = self._foreign = ForeignEnv(env, get_state, self.safety)
             self._estimate = None
-        self._filter = ActionFilter(self.safety, env.action_space, self._plant.model().normalize_actions, penalty)
-        self._check = ModelCheck(self.safety.system, self.safety.dt) if get_state and check_model else None
+        self._loop, model = ControlLoop(self.safety), self._plant.model()
+        self._filter = ActionFilter(self._loop, env.action_space, model.system, model.normalize_actions, penalty)
+        # Declared bounds are watched instead.
+        self._is_watched = bool(self.safety.system.uncertainty)
+        is_checked = get_state and check_model and not self._is_watched
+        self._check = ModelCheck(self.safety.system, self.safety.dt) if is_checked else None
         self._action_shape, self._cost, self._interventions = env.action_space.shape, 0.0, 0
         self._plant.show_filter(self.safety.values)
         self._plant.restrict_starts(self.safety.admits)
@@ -97,6 +103,7 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._cost, self._interventions = 0.0, 0
+        self._loop.reset()
         return (self._foreign or self.env).reset(seed=seed, options=options)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -123,4 +130,6 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
                 reward = float(reward) - float(self._filter.cost_of(action, sent))
         # A vector env would gather enum members into an array of objects.
         report = step_report(sent, int(status), value, self._cost, self._interventions)
+        if self._is_watched:
+            report["breach"] = self._loop.breach if status == FilterStatus.UNSAFE else ""
         return observation, reward, terminated, truncated, info | report

@@ -47,6 +47,7 @@ class Equations:
         self.x, self.u = symbols("x", len(system.states)), symbols("u", len(system.controls))
         self.w, self.nominal = symbols("w", len(self.errors.nominal)), self.errors.nominal
         self.region, self.quaternion = system.region, system.region.quaternion
+        self.limits = system.control_set.low, system.control_set.high
         if system is declared:
             self._trace_dynamics(system)
             self._trace_constraint(system)

@@ -13,7 +13,7 @@ from safegym.systems.system import System
 _PROBES, _NUDGE = 2048, 1e-4
 _TYPICAL = 0.98
 """The share of safe states at which the bound on a prediction holds. The others are mostly lost already."""
-_SPARE, _ROUNDING = 1.2, 1e-6
+_SPARE, _FLOOR, _ROUNDING = 1.2, 0.05, 1e-6
 """A bound that is to raise no false alarm is this much above any sample, and allows for this share of a range."""
 
 
@@ -85,8 +85,22 @@ def prediction_error(system: System, dt: float) -> Floats:
 
 @functools.lru_cache(maxsize=64)
 def growth(system: System, dt: float) -> Floats:
-    """(nx, nx + 1): a box of half-widths r that holds the state lies, a period on, in one of ``growth @ [r, 1]``."""
-    found, region = _at_safe_states(system, dt, 1), system.region
+    """For the declared states: the most that a period multiplies an error in each by, and then a floor, (nx, nx + 1).
+
+    The floor is a little of what errors and integration can do, for where a local estimate of that is about zero.
+    """
+    found, region, count = _at_safe_states(system, dt, 1), system.region, len(system.errors.noise)
     slopes, own = found.states.max(0), np.eye(len(region.low))
-    added = (found.errors + _SPARE * found.integration).max(0) + _ROUNDING * (region.high - region.low)
-    return np.c_[np.maximum(own + _SPARE * (slopes - own), slopes), 1.02 * added]
+    floor = _FLOOR * (found.errors + found.integration).mean(0) + _ROUNDING * (region.high - region.low)
+    return np.c_[np.maximum(own + _SPARE * (slopes - own), own)[:, :count], floor][:count]
+
+
+@functools.lru_cache(maxsize=64)
+def constraint_error(system: System, dt: float) -> float:
+    """How much lower c may be, near the boundary, at the true state than at the predicted one."""
+    x, shifts = system.region.spread(4 * _PROBES), np.diag(prediction_error(system, dt))
+    c = system.c(x)
+    x = x[c > 0][c[c > 0].argsort()[: _PROBES // 8]]
+    with np.errstate(all="ignore"):
+        falls = system.c(x)[:, None] - np.minimum(system.c(x[:, None] + shifts), system.c(x[:, None] - shifts))
+    return float(np.quantile(np.nan_to_num(falls).clip(min=0).sum(1), 0.5)) if len(x) else 0.0

@@ -98,8 +98,8 @@ class Errors:
         for control, share in zip(system.controls, self.actuators, strict=True):
             if share >= 1:
                 raise ValueError(
-                    f"{system.name}: uncertainty.actuators is {share:g} for {control.name!r}, which could cancel all of "
-                    "it, so no state is safe. It is a share of the half range: 0.1 for 10%."
+                    f"{system.name}: uncertainty.actuators is {share:g} for {control.name!r}, which could cancel all "
+                    "of it, so no state is safe. It is a share of the half range: 0.1 for 10%."
                 )
         for state, bound in zip(system.states, self.noise, strict=True):
             if 2 * bound >= state.high - state.low:
@@ -131,7 +131,7 @@ class Errors:
     def corners(self, points: Sequence[int]) -> Floats:
         """Every w whose parameters each take one of so many evenly spaced values, and whose other parts an end."""
         counts = [*points, *[2] * (len(self.low) - len(points))]
-        return np.array(list(itertools.product(*map(np.linspace, self.low, self.high, counts))))
+        return np.array(list(itertools.product(*map(np.linspace, self.low, self.high, counts))), float)
 
     def draw_ends(self, count: int, rng: np.random.Generator) -> Floats:
         return np.where(rng.random((count, len(self.low))) < 0.5, self.low, self.high)

@@ -17,6 +17,7 @@ from safegym.training import charts, equilibria
 from safegym.training.defaults import SPAN
 from safegym.training.descent import threads_for
 from safegym.training.gradients import SAMPLES, Backpropagation, Loss, Outcomes
+from safegym.training.opponents import OpponentTrainer, outputs, trainable
 
 CHECKS = 6
 """The times that training stops to measure the policy."""
@@ -32,13 +33,8 @@ _LEAST_BATCH, _PERIODS = 64, 24_000
 _WIDTHS = 0.3, 0.1
 """The loss's step in the least c, at the start and at the end."""
 _FLOOR, _HOMING = -0.5, 0.3
-
-
-def _outputs(weights: list[torch.Tensor], features: torch.Tensor) -> torch.Tensor:
-    *hidden, last = zip(weights[::2], weights[1::2], strict=True)
-    for weight, bias in hidden:
-        features = torch.nn.functional.linear(features, weight, bias).sin()
-    return torch.nn.functional.linear(features, *last)
+_OPPONENT, _LAST_WORD = (32, 32), 0.1
+"""An opponent's hidden layers, and the share of the steps, at the end, in which it alone learns."""
 
 
 class BackupTrainer:
@@ -62,20 +58,26 @@ class BackupTrainer:
         faces = system.region.sample_with_faces(2 * len(safe), rng)
         self._pool = np.vstack([safe[min(_HELD_OUT, len(safe) // 2) :], faces[system.c(faces) > 0]])
 
-    def _untrained(self, rest: Rest | None, hidden: tuple[int, ...] = (1,)) -> Policy:
-        """With no output, so that the linear controller acts alone."""
-        uniform, controls = self._rng.uniform, len(self._system.controls)
+    def _network(self, hidden: tuple[int, ...], size: int) -> tuple[Layer, ...]:
+        """With no output yet."""
+        uniform = self._rng.uniform
         layers = [
-            (uniform(-1, 1, (outputs, inputs)) * (3 / inputs) ** 0.5, uniform(-1, 1, outputs))
-            for inputs, outputs in itertools.pairwise([len(self._inputs.results), *hidden])
+            (uniform(-1, 1, (after, before)) * (3 / before) ** 0.5, uniform(-1, 1, after))
+            for before, after in itertools.pairwise([len(self._inputs.results), *hidden])
         ]
-        layers.append((np.zeros((controls, hidden[-1])), np.zeros(controls)))
-        return Policy(self._inputs, rest, tuple(Layer(*(part.astype(np.float32) for part in one)) for one in layers))
+        layers.append((np.zeros((size, hidden[-1])), np.zeros(size)))
+        return tuple(Layer(*(part.astype(np.float32) for part in one)) for one in layers)
+
+    def _untrained(self, rest: Rest | None, hidden: tuple[int, ...] = (1,), is_opposed: bool = False) -> Policy:
+        """The linear controller acts alone."""
+        layers = self._network(hidden, len(self._system.controls))
+        opponent = self._network(_OPPONENT, len(self._inputs.results)) if is_opposed else ()
+        return Policy(self._inputs, rest, layers, opponent)
 
     def _follow(self, policy: Policy, count: int, steps: int) -> tuple[Outcomes, Flags]:
         """The outcomes from some safe states, and which of them the filter would admit."""
         outcomes = self._rollouts(policy, Loss(self._scale), self._safe[:count], steps)
-        return outcomes, (outcomes.least > self._rollouts.clearance) & ((outcomes.end < steps) | (policy.rest is None))
+        return outcomes, (outcomes.least > self._rollouts.clearance) & ((outcomes.end < steps) | (not policy.can_rest))
 
     def rest_points(self, filter_period: float) -> list[Rest]:
         """The best linear controller that stops wherever it can, and the best that returns to one point."""
@@ -118,12 +120,12 @@ class BackupTrainer:
         """The policy's merit on held-out states, and the length of rollout that it needs in training."""
         if self._recipe.promise == "horizon":
             return float(self._follow(policy, _HELD_OUT, self._shortest)[1].mean()), self._shortest
-        outcomes, is_kept = self._follow(policy, _HELD_OUT, self._longest if policy.rest else 8 * self._shortest)
+        outcomes, is_kept = self._follow(policy, _HELD_OUT, self._longest if policy.can_rest else 8 * self._shortest)
         steps, failures = float(self._shortest), outcomes.when[outcomes.least <= 0]
         # Long enough to see most violations, and to come near to rest.
         if len(failures):
             steps = max(steps, min(1.5 * np.quantile(failures, 0.97), 10 * steps))
-        if policy.rest and is_kept.any():
+        if policy.can_rest and is_kept.any():
             steps = max(steps, np.median(outcomes.end[is_kept]))
         return self._merit(outcomes, is_kept), int(steps)
 
@@ -136,12 +138,16 @@ class BackupTrainer:
         with np.errstate(all="ignore"):
             if 2 * np.sum(self._system.c(beyond[is_outside]) > 0) > is_outside.sum():
                 return self._measure(policy)[0]
-        return self._follow(policy, _HELD_OUT, self._longest)[1].mean() * (1 + _NEAR_TIE * policy.rest.regulated.all())
+        steps = self._longest if policy.can_rest else 8 * self._shortest
+        return self._follow(policy, _HELD_OUT, steps)[1].mean() * (1 + _NEAR_TIE * policy.rest.regulated.all())
 
     def train(self, rests: list[Rest], report: Callable[[], object]) -> Policy:
         """With several rest points, a short training of each decides between them."""
         hidden, steps = self._recipe.backup.hidden, self._recipe.backup.steps
-        policies = [self._untrained(rest, hidden) for rest in rests] or [self._untrained(None, hidden)]
+        is_opposed = self._system.errors.are_bounded
+        policies = [self._untrained(rest, hidden, is_opposed) for rest in rests] or [
+            self._untrained(None, hidden, is_opposed)
+        ]
         if len(policies) > 1:
             trials = [self._descend(policy, steps // CHECKS, 1, lambda: None) for policy in policies]
             policies = [max((policy for _, policy in trials), key=self._preference)]
@@ -149,13 +155,10 @@ class BackupTrainer:
 
     def _descend(self, policy: Policy, count: int, checks: int, report: Callable[[], object]) -> tuple[float, Policy]:
         """Take `count` steps, changing the policy, and return a copy of the best that a check saw, with its merit."""
-        # The library takes a second to import.
-        from safegym.training.soap import SOAP
-
         settings, (merit, steps) = self._recipe.backup, self._measure(policy)
-        # The tensors share the policy's memory.
-        weights = [torch.from_numpy(part).requires_grad_() for layer in policy.layers for part in layer]
-        optimiser = SOAP(weights, betas=(0.9, 0.99), precondition_frequency=10, weight_decay=0.0)
+        weights, optimiser = trainable(policy.layers)
+        recipe, own_steps = self._recipe, count * (1 - _LAST_WORD) if policy.opponent else count
+        opponent = policy.opponent and OpponentTrainer(self._system, policy, recipe.dt, recipe.horizon / 2, self._rng)
         starts, is_kept, length = self._safe[:0], np.zeros(0, bool), float(steps)
         best, widths = (merit, copy.deepcopy(policy)), np.geomspace(*_WIDTHS, count)
         for stage in np.array_split(np.arange(count), checks):
@@ -170,13 +173,18 @@ class BackupTrainer:
                 shares = (sizes / (sizes.sum() * SAMPLES + 1e-30)).astype(np.float32).repeat(SAMPLES)
                 with threads_for(0), torch.enable_grad():
                     optimiser.zero_grad()
-                    outputs = _outputs(weights, torch.from_numpy(outcomes.features))
-                    outputs.backward(torch.from_numpy(outcomes.seeds * shares[:, None]))
-                    optimiser.param_groups[0]["lr"] = settings.learning_rate * min((step + 1) / 10, 1.02 - step / count)
+                    seeds, warmth = torch.from_numpy(outcomes.seeds * shares[:, None]), (step + 1) / 10
+                    outputs(weights, torch.from_numpy(outcomes.features)).backward(seeds)
+                    optimiser.param_groups[0]["lr"] = settings.learning_rate * np.clip(
+                        1.02 - step / own_steps, 0, warmth
+                    )
                     optimiser.step()
+                    if opponent:
+                        opponent.step(outcomes, min(warmth, 1.0, 3.05 - 3 * step / count))
             merit, steps = self._measure(policy)
             # A later policy has learned more than the held-out states show, so it is kept unless it is clearly worse.
-            if merit >= best[0] * (1 - _CHANCE):
+            # Against an opponent that learns too, an earlier merit says nothing.
+            if opponent or merit >= best[0] * (1 - _CHANCE):
                 best = max(best[0], merit), copy.deepcopy(policy)
             report()
         return best

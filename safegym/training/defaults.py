@@ -118,7 +118,7 @@ def _for_the_largest_set(size: int, is_sharp: bool, is_enclosed: bool) -> dict[s
 
 def complete(recipe: Recipe, system: System) -> Recipe:
     """The recipe with every open setting filled in. Times follow the plant's behaviour, and sizes its states."""
-    size, dt = len(system.equations.relevant), recipe.dt or system.default_period
+    size, dt, system = len(system.equations.relevant), recipe.dt or system.default_period, system.extended
     if recipe.maximal:
         horizon, sizes = (
             recipe.horizon or derive_horizon(system),
@@ -129,7 +129,7 @@ def complete(recipe: Recipe, system: System) -> Recipe:
     step = recipe.search.step or significant(min(horizon / 40, system.time_scale / 2))
     steps = recipe.search.steps or min(60, math.ceil(horizon / step))
     nodes = recipe.search.width * len(system.vertices) * steps
-    fine = recipe.validation.step or significant(dt / 4)
+    fine = recipe.validation.step or significant(min([dt / 4, *system.errors.lags[system.declared.lagging] / 2]))
     return (
         recipe.filled(dt=dt, horizon=horizon)
         .filled(**sizes)

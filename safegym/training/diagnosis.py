@@ -62,6 +62,12 @@ def losses(system: System, ends: Floats, seconds: float) -> str:
     nudged = equations.sampled([equations.c], (ends[:, None] + np.diag(1e-4 * width)).reshape(-1, len(width)))
     slopes = np.nan_to_num(abs(nudged.reshape(len(ends), -1) - system.c(ends)[:, None]))
     name = system.states[np.bincount(slopes.argmax(1)).argmax()].name
+    if system.uncertainty:
+        return (
+            f"the fit found no safe state of {system.name} under its declared uncertainty: in the worst case the "
+            f"constraint fails within {seconds:.2g} s, mostly through {name!r}. The errors may be too large for the "
+            f"controls to overcome: fit without them to tell, and tighten the bounds that you can. {_FINITE}"
+        )
     return (
         f"the fit found no safe state of {system.name}: under the best backup policy that it could learn, the "
         f"constraint fails within {seconds:.2g} s, mostly through {name!r}. Check that the controls can hold the "

@@ -10,8 +10,9 @@ import torch
 from safegym.cbf.frozen import Layer, Policy
 from safegym.cbf.network import CBF
 from safegym.cbf.rest import Rest
+from safegym.cbf.tuning import Tuning
 from safegym.codegen.programs import Program
-from safegym.filters.assembly import MAX_STEPS, proposal_reserve
+from safegym.filters.assembly import MAX_STEPS
 from safegym.systems.system import System
 from safegym.training import defaults, diagnosis
 from safegym.training.backups import CHECKS, BackupTrainer
@@ -38,12 +39,12 @@ class FilterFit:
         self._period = recipe.dt * max(1, math.floor(longest / recipe.dt))
         self._stepping = system.stepping(self._period)
 
-    def _rollouts(self, cbf: CBF, reserve: float) -> Backpropagation:
-        return Backpropagation(self._system, self._stepping, reserve, cbf.tuning.clearance)
+    def _rollouts(self, tuning: Tuning) -> Backpropagation:
+        return Backpropagation(self._system, self._stepping, tuning)
 
     def learn_backup(self, cbf: CBF, rng: np.random.Generator, report: Callable[[], object]) -> None:
         """Give the CBF its backup policy, and the horizon that it needs."""
-        system, recipe, rollouts = self._system, self._recipe, self._rollouts(cbf, cbf.tuning.reserve)
+        system, recipe, rollouts = self._system, self._recipe, self._rollouts(cbf.tuning)
         trainer = BackupTrainer(system, recipe, rollouts, self._safe, cbf.scale, rng)
         rests = trainer.rest_points(recipe.dt) if recipe.promise == "forever" else []
         if not rests and recipe.promise == "forever" and (cause := diagnosis.unwrapped_angle(system, self._safe[:100])):
@@ -61,13 +62,13 @@ class FilterFit:
         while True:
             outcomes = rollouts(policy, Loss(scale), starts, steps)
             is_safe = outcomes.least > 0
-            if policy.rest:
+            if policy.can_rest:
                 times = outcomes.end[is_safe & (outcomes.end < steps)]
                 needed = 1.5 * np.quantile(times, 0.999) if len(times) else np.inf
             else:
                 needed = 1.5 * outcomes.when[~is_safe].max(initial=0)
             # With no terminal set, violations that never cease mean that the rest will violate too.
-            is_leaking = not policy.rest and np.sum(~is_safe & (2 * outcomes.when > steps)) > _LEAK * is_safe.sum()
+            is_leaking = not policy.can_rest and np.sum(~is_safe & (2 * outcomes.when > steps)) > _LEAK * is_safe.sum()
             if not is_safe.any() or (steps == most and (needed == np.inf or is_leaking)):
                 lost = outcomes.last[~is_safe] if not is_safe.all() else outcomes.last
                 cause = diagnosis.losses(self._system, lost, outcomes.end.max() * self._period)
@@ -79,23 +80,25 @@ class FilterFit:
     def state(self, cbf: CBF) -> dict[str, Any]:
         """What `learn_backup` found, for a checkpoint."""
         assert cbf.policy is not None
-        inputs, rest, layers = cbf.policy.inputs, cbf.policy.rest, cbf.policy.layers
-        weights = [[torch.from_numpy(part) for part in layer] for layer in layers]
+        inputs, rest, networks = cbf.policy.inputs, cbf.policy.rest, (cbf.policy.layers, cbf.policy.opponent)
+        weights, opponent = ([[torch.from_numpy(part) for part in layer] for layer in layers] for layers in networks)
         return {
             "inputs": inputs.model_dump(),
             "rest": rest and rest.model_dump(),
             "weights": weights,
+            "opponent": opponent,
             "horizon": cbf.tuning.horizon,
         }
 
     def restore(self, cbf: CBF, state: dict[str, Any]) -> None:
-        layers = tuple(Layer(*(part.cpu().numpy() for part in layer)) for layer in state["weights"])
-        cbf.policy = Policy(Program(**state["inputs"]), state["rest"] and Rest(**state["rest"]), layers)
+        networks = (
+            tuple(Layer(*(part.cpu().numpy() for part in layer)) for layer in state[key])
+            for key in ("weights", "opponent")
+        )
+        cbf.policy = Policy(Program(**state["inputs"]), state["rest"] and Rest(**state["rest"]), *networks)
         cbf.tuning = cbf.tuning.but(horizon=state["horizon"])
 
     def labeller(self, cbf: CBF) -> BackupLabeller:
         """V proposes controls, so it learns from the backup by which proposals are checked."""
         steps, patience = (math.ceil(seconds / self._period) for seconds in (cbf.tuning.horizon, self._recipe.horizon))
-        return BackupLabeller(
-            self._rollouts(cbf, proposal_reserve(cbf.tuning.reserve)), steps, defaults.SPAN * patience
-        )
+        return BackupLabeller(self._rollouts(cbf.tuning.for_proposals()), steps, defaults.SPAN * patience)

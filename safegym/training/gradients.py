@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safegym.arrays import Floats, Rows, Singles
-from safegym.cbf import laws, sines
+from safegym.cbf import laws, opponents, sines
 from safegym.cbf.frozen import Policy
 from safegym.cbf.laws import DEPTH, DISTANCE, LINEAR, C, Law, network_share, sense, steer, wanted_action
+from safegym.cbf.opponents import Moves, Opponent, aim, choose, displace
 from safegym.cbf.sines import Signals
+from safegym.cbf.tuning import Tuning
 from safegym.codegen import executors, integrator, routines
 from safegym.codegen.emitter import Value
 from safegym.codegen.integrator import Stepping
-from safegym.codegen.jit import call, copy, inlined, kernel
+from safegym.codegen.jit import call, copy, inlined, inner, kernel
 from safegym.codegen.programs import Program
 from safegym.codegen.routines import SharedTable, SingleTable, Table
 from safegym.codegen.structs import Cube, Indices, Matrix, SingleMatrix, Struct, Vector
@@ -29,7 +31,7 @@ SAMPLES = 8
 _CHUNK = 32
 _OVERDRIVE = 1.2
 """An action is pushed this far past its limit, so that the policy also uses the reserve when it is allowed to."""
-_LEAST, _WHEN, _END, _SIZE = range(4)
+_LEAST, _WHEN, _END, _SIZE, _HARM = range(5)
 
 
 class Loss(Struct):
@@ -53,11 +55,23 @@ class _Differentiable(Struct):
     reserve: float
     step_back: int
     sense_back: int
+    opponents: tuple[Opponent, ...]
+    bounds: Matrix
+    widths: Vector
+    """Of the states' ranges."""
 
 
 class _Memory(Struct):
     x: Cube
     """After each substep."""
+    seen: Cube
+    """The estimate at the start of each period."""
+    c: Matrix
+    errors: Cube
+    costates: Cube
+    """Minus the loss's gradient in the true state, for a whole range of each component."""
+    moves: Moves
+    picks: Indices
     sensed: Cube
     control: Cube
     seeds: Cube
@@ -75,11 +89,13 @@ class _Memory(Struct):
 def _pullbacks(equations: Equations, method: str, inputs: Program, chart: Program | None) -> tuple[int, int]:
     text, nx, nu = laws.source(equations, inputs, chart), len(equations.x), len(equations.u)
 
-    def step_back(plain: Any, states: Table, controls: Table, adjoint: Table, in_control: Table, h: Value) -> None:
+    def step_back(
+        plain: Any, states: Table, controls: Table, errors: Table, adjoint: Table, in_control: Table, h: Value
+    ) -> None:
         plant = executors.run(text, (tape := Tape(plain)).functions)
-        x, u = tape.watch(states.read(nx)), tape.watch(controls.read(nu))
+        x, u, w = tape.watch(states.read(nx)), tape.watch(controls.read(nu)), tape.watch(errors.read(len(equations.w)))
         end = plant.wrap(
-            plant.saturate(integrator.step(plant, method, x, plant.rate(x, u), u, plant.nominal, tape.watch([h])[0]))
+            plant.saturate(integrator.step(plant, method, x, plant.rate(x, u, w), u, w, tape.watch([h])[0]))
         )
         gradient, earlier = tape.pull_back(end, adjoint.read(nx), [*x, *u]), in_control.read(nu)
         adjoint.write(*gradient[:nx])
@@ -101,15 +117,26 @@ def _pullbacks(equations: Equations, method: str, inputs: Program, chart: Progra
 
 
 @inlined
+def _errors(plant: _Differentiable, work: _Memory, step: int) -> Matrix:
+    return work.errors[step] if len(plant.opponents) else plant.substep.nominal
+
+
+@inlined
 def _forward(plant: _Differentiable, law: Law, loss: Loss, work: _Memory, steps: int, out: Matrix) -> None:
     going = work.rows[: len(out)]
     for row in range(len(out)):
         going[row], out[row, _LEAST] = row, np.inf
     for step in range(steps + 1):
         now, count = step * plant.substeps, 0
-        sense(law, work.x[now], going, work.signals, work.sensed[step])
+        seen, is_opposed = work.seen[step], len(plant.opponents) > 0
         for row in going:
-            c, out[row, _END] = work.sensed[step, row, C], step
+            copy(work.x[now, row], seen[row])
+        for opponent in plant.opponents[:step]:
+            displace(opponent, work.x[now], 1.0, going, work.moves, seen, work.c[step])
+        sense(law, seen, going, work.signals, work.sensed[step])
+        for row in going:
+            c = work.c[step, row] = work.least[row] if is_opposed and step else work.sensed[step, row, C]
+            out[row, _END] = step
             # Nothing can be done about the start's c.
             if step and not c >= out[row, _LEAST]:
                 out[row, _LEAST], out[row, _WHEN] = c if c == c else loss.floor, step
@@ -119,10 +146,14 @@ def _forward(plant: _Differentiable, law: Law, loss: Loss, work: _Memory, steps:
         if not count:
             return
         steer(plant.controls, law.network, plant.reserve, work.signals, work.sensed[step], going, work.control[step])
+        for opponent in plant.opponents:
+            aim(opponent, seen, going, work.moves)
+            choose(opponent, plant.bounds, seen, work.control[step], going, work.moves, work.errors[step])
+            displace(opponent, seen, -1.0, going[: 0 if step else count], work.moves, work.x[0], work.least)
         for later in range(now + 1, now + plant.substeps + 1):
             for row in going:
                 copy(work.x[later - 1, row], work.x[later, row])
-            hold(plant.substep, work.x[later], work.control[step], plant.substep.nominal, work.least, going)
+            hold(plant.substep, work.x[later], work.control[step], _errors(plant, work, step), work.least, going)
 
 
 @inlined
@@ -146,7 +177,7 @@ def _through_policy(plant: _Differentiable, work: _Memory, step: int, row: int) 
 
 @inlined
 def _add_loss(loss: Loss, work: _Memory, step: int, steps: int, row: int, out: Vector) -> None:
-    c, distance = work.sensed[step, row, C] / loss.scale, work.sensed[step, row, DISTANCE]
+    c, distance = work.c[step, row] / loss.scale, work.sensed[step, row, DISTANCE]
     if step == out[_WHEN]:
         work.in_sensed[row, C] -= 1 / (1 + (c / loss.width) ** 2) / loss.width / loss.scale
     # What a lost rollout does on its way is of no interest.
@@ -163,9 +194,12 @@ def _backward(plant: _Differentiable, law: Law, loss: Loss, work: _Memory, steps
         for row in acting:
             work.in_control[row] = 0.0
         for earlier in range(now + plant.substeps - 1, now - 1 if count else now + plant.substeps, -1):
-            tables = work.x[earlier], work.control[step], work.adjoint, work.in_control
+            tables = work.x[earlier], work.control[step], _errors(plant, work, step), work.adjoint, work.in_control
             call(plant.step_back, acting, (*tables, plant.substep.period))
-        sense(law, work.x[now], acting, signals, work.sensed[step])
+        for row in acting[: count * len(plant.opponents)]:
+            for i, width in enumerate(plant.widths):
+                work.costates[step, row, i] = -width * work.adjoint[row, i]
+        sense(law, work.seen[step], acting, signals, work.sensed[step])
         for with_slopes in (False, True):
             sines.run(law.network, signals, acting, with_slopes)
             for row in acting[: 0 if with_slopes else count]:
@@ -177,7 +211,7 @@ def _backward(plant: _Differentiable, law: Law, loss: Loss, work: _Memory, steps
                 work.adjoint[row], work.in_sensed[row], signals.slopes[row] = 0.0, 0.0, 0.0
         for row in work.rows[:count]:
             _add_loss(loss, work, step, steps, row, out[row])
-        tables_back = work.x[now], law.parameters, signals.slopes, work.in_sensed, work.adjoint
+        tables_back = work.seen[step], law.parameters, signals.slopes, work.in_sensed, work.adjoint
         call(plant.sense_back, work.rows[:count], (*tables_back, law.clearance))
 
 
@@ -187,6 +221,19 @@ def _length(vector: Vector) -> float:
     for part in vector:
         total += part * part
     return np.sqrt(total)
+
+
+@inner
+def _pick(vectors: Cube, row: int, end: int, phase: float, picks: Indices) -> float:
+    """Sample a rollout's steps systematically, in proportion to their vectors' lengths, and return the sum of those."""
+    total, reached, sample = 0.0, 0.0, 0
+    for step in range(end):
+        total += _length(vectors[step, row])
+    for step in range(end if total < np.inf else 0):
+        reached += _length(vectors[step, row])
+        while sample < SAMPLES and (sample + phase) / SAMPLES * total < reached:
+            picks[sample], sample = step, sample + 1
+    return total if sample == SAMPLES else 0.0
 
 
 @kernel
@@ -201,8 +248,12 @@ def _differentiate(
     out: Matrix,
     features: SingleMatrix,
     seeds: SingleMatrix,
+    lessons: Matrix,
 ) -> None:
-    """Move the states to their rollouts' ends. If there is space, also write `SAMPLES` features and seeds for each."""
+    """Move the states to their rollouts' ends. If there is space, also write `SAMPLES` of each.
+
+    These are features with their seeds, scaled to unit length; and for an opponent, states with their costates.
+    """
     for row in range(len(states)):
         copy(states[row], work.x[0, row])
     _forward(plant, law, loss, work, steps, out)
@@ -212,21 +263,17 @@ def _differentiate(
         return
     _backward(plant, law, loss, work, steps, out)
     for row in range(len(states)):
-        total, reached, sample = 0.0, 0.0, 0
-        for step in range(int(out[row, _END])):
-            total += _length(work.seeds[step, row])
-        out[row, _SIZE] = total if total < np.inf else 0.0
-        # Systematic sampling in proportion to each step's seed, which is then scaled to unit length.
-        for step in range(int(out[row, _END]) if out[row, _SIZE] > 0 else 0):
-            length = _length(work.seeds[step, row])
-            reached += length
-            while sample < SAMPLES and (sample + phase) / SAMPLES * total < reached:
-                work.rows[0] = row
-                sense(law, work.x[step * plant.substeps], work.rows[:1], work.signals, work.sensed[step])
-                copy(work.signals.features[row, : features.shape[1]], features[row * SAMPLES + sample])
-                for j in range(seeds.shape[1]):
-                    seeds[row * SAMPLES + sample, j] = work.seeds[step, row, j] / length
-                sample += 1
+        out[row, _SIZE] = _pick(work.seeds, row, int(out[row, _END]), phase, work.picks)
+        for sample in range(SAMPLES if out[row, _SIZE] > 0 else 0):
+            step, work.rows[0] = work.picks[sample], row
+            sense(law, work.seen[step], work.rows[:1], work.signals, work.sensed[step])
+            copy(work.signals.features[row, : features.shape[1]], features[row * SAMPLES + sample])
+            for j in range(seeds.shape[1]):
+                seeds[row * SAMPLES + sample, j] = work.seeds[step, row, j] / _length(work.seeds[step, row])
+        out[row, _HARM] = _pick(work.costates, row, int(out[row, _END]) * len(plant.opponents), phase, work.picks)
+        for sample in range(SAMPLES if out[row, _HARM] > 0 else 0):
+            copy(work.seen[work.picks[sample], row], lessons[row * SAMPLES + sample])
+            copy(work.costates[work.picks[sample], row], lessons[row * SAMPLES + sample, len(plant.widths) :])
 
 
 class Outcomes(NamedTuple):
@@ -242,24 +289,37 @@ class Outcomes(NamedTuple):
     features: Singles
     seeds: Singles
     """The loss's gradient is the sum over rollouts of its size times the mean of seed·∂outputs(features)."""
+    harm: Floats
+    states: Floats
+    costates: Floats
+    """The same for an opponent: each rollout's weight, and samples of the gradient in the state, which it descends."""
 
 
 class Backpropagation:
-    def __init__(self, system: System, stepping: Stepping, reserve: float, clearance: float) -> None:
-        self._system, self.stepping, self._reserve, self.clearance = system, stepping, reserve, clearance
+    def __init__(self, system: System, stepping: Stepping, tuning: Tuning) -> None:
+        self._system, self.stepping, self._reserve, self.clearance = system, stepping, tuning.reserve, tuning.clearance
+        self._bounds = opponents.bounds(system, tuning.dt, tuning.allowance)
         self._spare: list[_Memory] = []
 
-    def _borrow(self, law: Law, steps: int) -> _Memory:
+    def _borrow(self, law: Law, against: tuple[Opponent, ...], steps: int) -> _Memory:
         """Memory for one thread."""
         try:
             memory = self._spare.pop()
-            if len(memory.control) > steps and len(memory.signals.work) >= sines.GROUP * law.network.memory:
+            is_large = len(memory.control) > steps and len(memory.signals.work) >= sines.GROUP * law.network.memory
+            if is_large and (memory.moves.signals.work is not memory.signals.work) == bool(against):
                 return memory
         except IndexError:
             pass
         nx, nu = len(self._system.states), len(self._system.controls)
+        signals = sines.new_signals([law.network], _CHUNK)
         return _Memory(
             x=np.zeros(((steps + 1) * self.stepping.substeps, _CHUNK, nx)),
+            seen=np.zeros((steps + 1, _CHUNK, nx)),
+            c=np.zeros((steps + 1, _CHUNK)),
+            errors=np.zeros((steps + 1, _CHUNK, len(self._system.equations.w))),
+            costates=np.zeros((steps + 1, _CHUNK, nx)),
+            moves=opponents.new_moves(list(against), signals, np.zeros((_CHUNK, nx))),
+            picks=np.zeros(SAMPLES, np.int64),
             sensed=np.zeros((steps + 1, _CHUNK, LINEAR + nu)),
             control=np.zeros((steps + 1, _CHUNK, nu)),
             seeds=np.zeros((steps + 1, _CHUNK, nu)),
@@ -267,7 +327,7 @@ class Backpropagation:
             in_control=np.zeros((_CHUNK, nu)),
             in_sensed=np.zeros((_CHUNK, LINEAR + nu)),
             least=np.zeros(_CHUNK),
-            signals=sines.new_signals([law.network], _CHUNK),
+            signals=signals,
             rows=np.arange(_CHUNK),
         )
 
@@ -277,19 +337,27 @@ class Backpropagation:
         law = laws.compile_law(system.equations, policy, self.clearance)
         substep = compile_plant(system.equations, Stepping(period / substeps, 1, method), -np.inf)
         pullbacks = _pullbacks(system.equations, method, policy.inputs, rest and rest.chart)
-        plant = _Differentiable(system.control_set.compiled, substep, substeps, self._reserve, *pullbacks)
-        each, out, ends = 0 if phase is None else SAMPLES, np.zeros((len(starts), 4)), starts.copy()
+        against, ranges = opponents.compile_opponents(system.equations, policy), system.region.high - system.region.low
+        plant = _Differentiable(
+            system.control_set.compiled, substep, substeps, self._reserve, *pullbacks, against, self._bounds, ranges
+        )
+        each, out, ends = 0 if phase is None else SAMPLES, np.zeros((len(starts), 5)), starts.copy()
         widths = len(policy.inputs.results), len(system.controls)
         features, seeds = (np.zeros((each * len(starts), width), np.float32) for width in widths)
+        lessons = np.zeros((len(seeds), 2 * len(ranges) * len(against)))
 
         def differentiate(rows: slice) -> None:
-            work = self._borrow(law, steps)
+            work = self._borrow(law, against, steps)
             for first in range(rows.start, min(rows.stop, len(starts)), _CHUNK):
                 last = min(first + _CHUNK, rows.stop)
-                samples = features[each * first : each * last], seeds[each * first : each * last]
+                samples = (table[each * first : each * last] for table in (features, seeds, lessons))
                 _differentiate(plant, law, loss, work, steps, ends[first:last], phase or 0.0, out[first:last], *samples)
             self._spare.append(work)
 
         over_rows(differentiate, len(starts), _CHUNK)
         when, end = out[:, [_WHEN, _END]].T.astype(np.int64)
-        return Outcomes(out[:, _LEAST], when, end, ends, out[:, _SIZE], features, seeds)
+        states, costates = np.hsplit(lessons, 2)
+        costates = costates / ranges if against else costates
+        return Outcomes(
+            out[:, _LEAST], when, end, ends, out[:, _SIZE], features, seeds, out[:, _HARM], states, costates
+        )

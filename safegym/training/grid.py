@@ -11,11 +11,13 @@ from safegym.codegen.jit import copy, inner, kernel
 from safegym.codegen.structs import Indices, Matrix, Struct, Vector
 from safegym.codegen.threads import over_rows
 from safegym.evaluation.ground_truth import SafeSet, closed_form
+from safegym.systems import game
 from safegym.systems.plant import Plant, compile_plant, hold
 from safegym.systems.system import System
 
 MAX_STATES = 4
 _SIDES = {1: 2001, 2: 301, 3: 81, 4: 33}
+_MOST_ERRORS = 4
 _PADDING = 0.15
 """The grid reaches beyond the domain by this share of its width, since safe paths may leave the domain."""
 
@@ -47,6 +49,7 @@ def _back_up(
     grid: _Grid,
     plant: Plant,
     controls: Matrix,
+    errors: Matrix,
     first: int,
     last: int,
     states: Matrix,
@@ -55,24 +58,34 @@ def _back_up(
     c: Vector,
     only_row: Indices,
 ) -> None:
-    """Bellman's equation: the best over controls, each held for `first` to `last` periods, of the least value met."""
+    """Bellman's equation: the best over controls, each held for `first` to `last` periods, of the least value met.
+
+    The errors answer each control with their worst, and then `first` must be `last`.
+    """
     for row in range(len(states)):
         best = -np.inf
         for index in range(len(controls)):
-            copy(states[row], x[0])
-            least = out[row]
-            for step in range(1, last + 1):
-                hold(plant, x, controls[index : index + 1], plant.nominal, c, only_row)
-                least = min(least, c[0]) if np.isfinite(c[0]) else -np.inf
-                if least <= best:
-                    break
-                if step >= first:
-                    best = max(best, min(least, _interpolate(grid, x[0])))
+            worst = np.inf
+            for error in range(len(errors)):
+                copy(states[row], x[0])
+                least, reached = out[row], best
+                for step in range(1, last + 1):
+                    hold(plant, x, controls[index : index + 1], errors[error : error + 1], c, only_row)
+                    least = min(least, c[0]) if np.isfinite(c[0]) else -np.inf
+                    if least <= reached:
+                        break
+                    if step >= first:
+                        reached = max(reached, min(least, _interpolate(grid, x[0])))
+                worst = min(worst, reached)
+            best = worst
         out[row] = best
 
 
 def serves(system: System) -> bool:
-    return len(system.states) <= MAX_STATES and not system.quaternion
+    """The grid solves the game in which the controls know the state, and act at once."""
+    errors = system.errors
+    is_small = len(system.extended.states) <= MAX_STATES and len(errors.low) <= _MOST_ERRORS
+    return is_small and not (system.quaternion or errors.noise.any() or errors.delay)
 
 
 class GridSolution:
@@ -85,11 +98,14 @@ class GridSolution:
     _PARTS = 4
 
     def __init__(self, system: System, horizon: float, side: int | None = None) -> None:
-        region = system.region
         if not serves(system):
+            limits = f", {_MOST_ERRORS} errors and no noise or delay" * bool(system.uncertainty)
             raise ValueError(
-                f"a grid solution serves up to {MAX_STATES} states, and {system.name} has {len(region.low)}"
+                f"a grid solution serves up to {MAX_STATES} states{limits}, and {system.name} has "
+                f"{len(system.extended.states)} states"
             )
+        system, region = system.extended, system.extended.region
+        self._errors = system.errors.corners(game.points(system.equations))
         self.system, self.side = system, side or _SIDES[len(region.low)]
         self._sweeps = math.ceil(horizon / min(horizon / 16, system.time_scale / 2))
         self._period = horizon / self._sweeps / self._PARTS
@@ -109,14 +125,17 @@ class GridSolution:
 
         def back_up(rows: slice) -> None:
             memory = np.empty_like(states[:1]), np.empty(1), np.zeros(1, np.int64)
-            _back_up(grid, plant, self._controls, first, last, states[rows], out[rows], *memory)
+            _back_up(grid, plant, self._controls, self._errors, first, last, states[rows], out[rows], *memory)
 
         over_rows(back_up, len(states), 1024)
         return out
 
     def value(self, states: Floats) -> Floats:
-        x = self.system.region.checked(states)
-        return self._backed_up(x, self.system.c(x), self._PARTS, self._PARTS * self._sweeps)
+        x = self.system.region.checked(self.system.extend(np.asarray(states, float)))
+        # Errors that are held for long are not at their worst.
+        return self._backed_up(
+            x, self.system.c(x), self._PARTS, self._PARTS * (1 if self._errors.size else self._sweeps)
+        )
 
     def __call__(self, states: Floats) -> NDArray[np.bool_]:
         return self.value(states) > 0

@@ -57,20 +57,20 @@ class VertexLabeller:
         )
         x, target = torch.cat(states, 1).flatten(0, 1), torch.cat(targets, 1).flatten()
         # A state at which the rollout had already stopped says nothing.
-        usable = (cbf.system.c(x) > 0.5 * FLOOR * cbf.scale) & x.isfinite().all(1)
+        usable = (cbf.system.extended.c(x) > 0.5 * FLOOR * cbf.scale) & x.isfinite().all(1)
         usable[: len(starts)] = True
         return x[usable], target[usable]
 
     def _label(self, cbf: CBF, starts: Tensor, marks: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         floor = FLOOR * cbf.scale
-        clearances, _, states = roll_out(
+        clearances, states = roll_out(
             cbf, starts, self.stepping, self.steps, self.reserve, floor, marks, _ESCAPE * cbf.scale
         )
         # Discounting a violation leaves its sign alone, and teaches a policy that is lost everywhere to last longer.
         weighed = (clearances[:, mark:] for mark in marks)
         discount = torch.exp(-_DELAY_REWARD * torch.arange(self.steps, device=starts.device) / self.steps)
         target = torch.stack([torch.where(c < 0, c * discount[: c.shape[1]], c).amin(1) for c in weighed])
-        return states.transpose(0, 1), torch.minimum(target, cbf.system.c(states).T)
+        return states.transpose(0, 1), torch.minimum(target, cbf.system.extended.c(states).T)
 
 
 @np.errstate(all="ignore")
@@ -94,10 +94,14 @@ class BackupLabeller:
         assert cbf.policy is not None
         x = starts.cpu().double().contiguous().numpy()
         ending = Loss(cbf.scale, floor=_BACKUP_FLOOR * cbf.scale, depth=0.75 * DEEPEST)
-        outcomes, c = self.rollouts(cbf.policy, ending, x, self.steps), cbf.system.c(x)
+        outcomes, c = self.rollouts(cbf.policy, ending, x, self.steps), cbf.system.extended.c(x)
         least = outcomes.least.clip(min=ending.floor)
         target = np.where(least < 0, least * np.exp(-_DELAY_REWARD * outcomes.when / self.patience), least)
         target -= _DOUBT * cbf.scale * -np.expm1(-SPAN * outcomes.when / self.patience)
-        heading = c - _STANDOFF * cbf.scale + _REACTION * self.rollouts.stepping.period * _best_rate(cbf.system, x, c)
+        heading = (
+            c
+            - _STANDOFF * cbf.scale
+            + _REACTION * self.rollouts.stepping.period * _best_rate(cbf.system.extended, x, c)
+        )
         target = np.min([target, c, np.fmax(heading, np.minimum(c, 0))], 0)
         return starts, starts.new_tensor(target)

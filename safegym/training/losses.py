@@ -27,12 +27,16 @@ class Labelled(NamedTuple):
 
     @classmethod
     def at(cls, cbf: CBF, states: Tensor, target: Tensor) -> Self:
-        return cls(cbf.features(states), cbf.system.c(states), target)
+        return cls(cbf.features(states), cbf.system.extended.c(states), target)
 
 
 class Collocation(NamedTuple):
-    """Unlabelled states. L_fV and L_gV there are affine in ∂r/∂features: ``offset + slope @ matrix``."""
+    """Unlabelled states. L_fV and L_gV there are affine in ∂r/∂features: ``offset + slope @ matrix``.
 
+    Under errors they are not, since the worst of those depends on the slope. They are then found from the states.
+    """
+
+    states: Tensor
     features: Tensor
     offset: Tensor
     matrix: Tensor
@@ -40,9 +44,11 @@ class Collocation(NamedTuple):
     @classmethod
     def at(cls, cbf: CBF, states: Tensor) -> Self:
         features = cbf.features(states)
-        count = features.shape[1]
+        count = 0 if cbf.system.errors.are_bounded else features.shape[1]
+        if not count:
+            return cls(states, features, features[:, :0], features[:, :0])
         rates = cbf.lie_from_slope(states[:, None], torch.eye(count + 1, count, device=states.device))
-        return cls(features, rates[:, -1], rates[:, :-1] - rates[:, -1:])
+        return cls(states, features, rates[:, -1], rates[:, :-1] - rates[:, -1:])
 
 
 def _logit(cbf: CBF, features: Tensor) -> Tensor:
@@ -87,7 +93,10 @@ def pde_errors(cbf: CBF, batch: Collocation, vertices: Tensor, time_scale: float
     features = batch.features.detach().requires_grad_()
     residual = cbf.residual(_logit(cbf, features))
     (slope,) = torch.autograd.grad(residual.sum(), features, create_graph=True)
-    rates = batch.offset + (slope[:, :, None] * batch.matrix).sum(1)
+    if cbf.system.errors.are_bounded:
+        rates = cbf.lie_from_slope(batch.states, slope)
+    else:
+        rates = batch.offset + (slope[:, :, None] * batch.matrix).sum(1)
     hamiltonian = rates[:, 0] + (rates[:, 1:] @ vertices.T).amax(1)
     return torch.minimum(residual, time_scale * hamiltonian)
 

@@ -11,7 +11,9 @@ from safegym.cbf.network import CBF
 from safegym.cbf.tuning import NEVER, Tuning
 from safegym.evaluation.closed_loop import ClosedLoop, Mismatch, stress
 from safegym.filters.safety import SafetyFilter
+from safegym.filters.status import FilterStatus
 from safegym.systems.equations import significant
+from safegym.systems.plant import compile_plant
 from safegym.training import levels
 
 REPORTS = 6
@@ -28,7 +30,7 @@ _WORTHWHILE, _PLENTY = 0.75, 0.75
 _MOST_REPEATS, _QUICK_CHECK = 10, 300
 """A longer test has as many times the episodes as the horizon goes into this many periods."""
 _WIDENINGS, _PROBES = 3, 4000
-_HARSH = Mismatch(weakness=0.01)
+_WEAKNESS = 0.01
 
 
 def first_tuning(recipe: Any, scale: float) -> Tuning:
@@ -43,13 +45,20 @@ def first_tuning(recipe: Any, scale: float) -> Tuning:
     )
 
 
+def _harsh(cbf: CBF) -> Mismatch:
+    """A plant that declares its errors is held to those. Any other gets actuators that are a little weak."""
+    return Mismatch(weakness=0.0 if cbf.system.uncertainty else _WEAKNESS)
+
+
 def _model_error(cbf: CBF, seeds: Floats) -> float:
     """How much lower c can be after one filtered period on the test's plant than on the model, near the boundary."""
-    system, safety = cbf.system, SafetyFilter(cbf)
-    x = seeds[:_PROBES][safety.admits(seeds[:_PROBES])]
-    controls = safety(x, system.vertices[np.arange(len(x)) % len(system.vertices)]).control
-    exact = system.c(safety.predict(x, controls))
-    _HARSH.hold(system, safety.dt, x, controls)
+    system, safety, x = cbf.system.extended, SafetyFilter(cbf), seeds[:_PROBES]
+    nothing = np.empty((len(x), 0))
+    x = x[safety.decide_rows(x, nothing, nothing)[1][:, 0] != FilterStatus.UNSAFE]
+    controls = safety.decide_rows(x, system.vertices[np.arange(len(x)) % len(system.vertices)], nothing[: len(x)])[0]
+    compile_plant(system.equations, system.stepping(safety.dt)).hold(ends := x.copy(), controls)
+    _harsh(cbf).hold(system, safety.dt, x, controls)
+    exact = system.c(ends)
     shortfalls = (exact - system.c(x))[exact < _NEAR * cbf.scale]
     return float(np.quantile(shortfalls, 0.95)) if len(shortfalls) else 0.0
 
@@ -72,18 +81,23 @@ def _steer_clear(cbf: CBF, rng: np.random.Generator) -> None:
 def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, report: Callable[[], object]) -> ClosedLoop:
     """Set the level at which V vouches for a state, and widen the filter's margins until its test holds."""
     clearance = significant(max(cbf.tuning.clearance, _model_error(cbf, seeds)))
+    allowance = cbf.tuning.allowance
     for attempt in range(_WIDENINGS + 1):
         margin = max(cbf.tuning.margin, 2 * clearance * 2**attempt)
-        cbf.tuning = cbf.tuning.but(clearance=clearance * 2**attempt, margin=margin)
+        cbf.tuning = cbf.tuning.but(
+            clearance=clearance * 2**attempt, margin=margin, allowance=allowance * (1 + attempt / 2)
+        )
         cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
         report()
         _steer_clear(cbf, rng)
         is_last = attempt == _WIDENINGS
-        result = stress(SafetyFilter(cbf), episodes, rng, _HARSH, give_up=not is_last, on_agent=report)
+        result = stress(SafetyFilter(cbf), episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report)
         # UNSAFE steps are near misses. Where checks are short, there is time to see whether they can end worse.
         repeats = min(_MOST_REPEATS, int(_QUICK_CHECK * cbf.tuning.dt / cbf.tuning.horizon))
         if result.holds and result.unsafe_share and repeats > 1:
-            result = stress(SafetyFilter(cbf), repeats * episodes, rng, _HARSH, give_up=not is_last, on_agent=report)
+            result = stress(
+                SafetyFilter(cbf), repeats * episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report
+            )
         if result.holds or is_last or not result.episodes:
             break
     cbf.tuning = cbf.tuning.but(holds=result.holds)

@@ -8,11 +8,14 @@ from torch import Tensor
 from safegym.agents.sampling import SamplingOptimiser
 from safegym.codegen import executors, integrator
 from safegym.codegen.integrator import Stepping
+from safegym.systems import game
 from safegym.systems.system import System
 from safegym.training.recipe import TREE_METHODS, Search
 
 _CHILDREN = {"cpu": 2**17, "cuda": 2**23}
 """The nodes expanded at once. On a CPU they should stay in the cache."""
+_GLANCES = 3
+"""The Euler steps by which an opponent looks ahead. Each lets it see through one more integration."""
 
 
 class Labels(NamedTuple):
@@ -47,24 +50,41 @@ def search(
     if not trajectories:
         return Labels(torch.cat(values))
     path = torch.cat(controls)
-    return Labels(torch.cat(values), path, replay(system, starts, path, Stepping(settings.step)))
-
-
-def replay(system: System, starts: Tensor, controls: Tensor, stepping: Stepping) -> Tensor:
-    """The states that controls (N, K, nu) lead through, (N, K + 1, nx)."""
-    states = [starts]
-    for control in controls.unbind(1):
-        end, least = integrator.hold(system.functions("torch"), stepping, states[-1].unbind(1), control.unbind(1))
-        states.append(executors.stack(end, least))
-    return torch.stack(states, 1)
+    return Labels(torch.cat(values), path, run.replay(starts, path))
 
 
 class _Searcher:
     def __init__(self, system: System, settings: Any, generator: torch.Generator, reserve: float, like: Tensor) -> None:
         self.system, self.settings, self.generator = system, settings, generator
-        self.plant = system.functions("torch")
+        self.plant = executors.load(game.source(system.equations), "torch")
         self.vertices = like.new_tensor(system.control_set.reduced_vertices(reserve))
         self.reserve = reserve
+
+    def worst_errors(self, x: Any, controls: Any) -> Any:
+        """The plant's w, if it has one. With no V to go by yet, it lowers the c of where the plant is heading."""
+        plant, errors, center = self.plant, self.system.errors, self.vertices.mean(0).unbind(0)
+        if not len(errors.low):
+            return None
+        with torch.enable_grad():
+            ahead = start = [part.clone().requires_grad_() for part in torch.broadcast_tensors(*x)]
+            for _ in range(_GLANCES):
+                ahead = plant.shift(
+                    ahead, plant.rate(ahead, center), max(self.settings.lookahead or 0, self.settings.step) / 2
+                )
+            costate = torch.autograd.grad(plant.constraint(ahead).sum(), start, materialize_grads=True)
+        return game.worst(plant, errors.low.tolist(), errors.high.tolist(), x, controls, costate)
+
+    def replay(self, starts: Tensor, controls: Tensor) -> Tensor:
+        """The states that controls (N, K, nu) lead through, (N, K + 1, nx)."""
+        states = [starts]
+        for control in controls.unbind(1):
+            x, u = states[-1].unbind(1), control.unbind(1)
+            states.append(
+                executors.stack(
+                    *integrator.hold(self.plant, Stepping(self.settings.step), x, u, self.worst_errors(x, u))
+                )
+            )
+        return torch.stack(states, 1)
 
 
 class _Tree(_Searcher):
@@ -86,7 +106,7 @@ class _Tree(_Searcher):
         least, choices = plant.constraint(x), []
         rows = torch.arange(len(starts), device=starts.device)[:, None]
         for _ in range(settings.steps):
-            children, c = integrator.hold(plant, Stepping(settings.step), x, controls)
+            children, c = integrator.hold(plant, Stepping(settings.step), x, controls, self.worst_errors(x, controls))
             parents = least.shape[1]
             least = torch.minimum(least, c).nan_to_num(-torch.inf).expand(count, -1, -1)
             if count * parents <= settings.width:
@@ -136,7 +156,8 @@ class _Sampled(_Searcher):
             x = starts.T[:, :, None].unbind(0)
             least = self.plant.constraint(x)
             for control in sequences.lerp(center, self.reserve).permute(2, 3, 0, 1).contiguous():
-                x, c = integrator.hold(self.plant, Stepping(settings.step), x, control.unbind(0))
+                u = control.unbind(0)
+                x, c = integrator.hold(self.plant, Stepping(settings.step), x, u, self.worst_errors(x, u))
                 least = torch.minimum(least, c)
             return least.expand(sequences.shape[:2])
 

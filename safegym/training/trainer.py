@@ -85,15 +85,16 @@ class VertexCBFTrainer:
         layers = config.packaged(self.system, asked.maximal), known, given, {"dt": asked.dt or dt}
         self.recipe: Any = defaults.complete(config.checked(config.merged(*layers), "settings"), self.system)
         plots.slice_axes(self.system, self.recipe.plot)
-        self.stepping = defaults.rollout_stepping(self.recipe, self.system)
-        self._filter = None if self.recipe.maximal else filter_fit.FilterFit(self.system, self.recipe)
+        self._extended = self.system.extended
+        self.stepping = defaults.rollout_stepping(self.recipe, self._extended)
+        self._filter = None if self.recipe.maximal else filter_fit.FilterFit(self._extended, self.recipe)
         self.history: list[dict[str, float]] = []
         self.closed_loop: ClosedLoop | None = None
 
     def _sampler(self, stream: int) -> Sampler:
         """Each stage has its own random stream, so a resumed fit ends exactly as an unbroken one does."""
         return Sampler(
-            self.system, self.device, np.random.default_rng([self.recipe.seed, stream]), not self.recipe.maximal
+            self._extended, self.device, np.random.default_rng([self.recipe.seed, stream]), not self.recipe.maximal
         )
 
     def fit(self, checkpoint: str | os.PathLike[str] | None = None) -> CBF:
@@ -135,9 +136,9 @@ class VertexCBFTrainer:
 
         robust = recipe.train.loss == "robust"
         x = (sampler.grid if recipe.search.grid else sampler.first if robust else sampler.uniform)(recipe.search.labels)
-        self._searched, targets = None, self.system.c(x)
+        self._searched, targets = None, self._extended.c(x)
         if recipe.search.method != "none":
-            targets = search(self.system, x, recipe.search, sampler.generator, reserve=recipe.reserve).values
+            targets = search(self._extended, x, recipe.search, sampler.generator, reserve=recipe.reserve).values
             targets = targets.clamp(min=FLOOR * scale if robust else -1e3 * scale)
             self._searched = Labelled.at(cbf, x, targets)
         self._collocation = None
@@ -216,7 +217,8 @@ class VertexCBFTrainer:
         if not len(inside) or (recipe.refine.rounds and not is_kept_safe(cbf, inside).any()):
             raise EmptySetError(
                 f"the fit found no safe state of {self.system.name}. Check that its controls can hold the constraint "
-                "at all; if they can, narrow the domain or raise refine.rounds."
+                f"at all{' against its declared errors, which may be too large' * bool(self.system.uncertainty)}; if "
+                "they can, narrow the domain or raise refine.rounds."
             )
         # A maximal CBF keeps the first tuning, under which every check is a full rollout.
         if self._filter:

@@ -1,0 +1,61 @@
+"""`ControlLoop`: a filter with the memory that a robot's own loop needs."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from safegym.filters.memory import new_memory
+from safegym.filters.safety import SafetyFilter
+from safegym.filters.status import FilterResult
+
+
+class ControlLoop:
+    """Call it once in each period with the latest estimate of the state, and send the control that it returns.
+
+    It remembers the controls under way and the actuators' state, and watches whether the plant keeps within its
+    declared uncertainty. One `SafetyFilter` can serve any number of loops.
+
+    Args:
+        safety: The filter.
+        plants: For several plants at once, their number. States and controls then have a row for each.
+    """
+
+    def __init__(self, safety: SafetyFilter, plants: int | None = None) -> None:
+        if not isinstance(safety, SafetyFilter):
+            raise TypeError(f"ControlLoop takes a SafetyFilter, as in ControlLoop(SafetyFilter(cbf)); got {safety!r}")
+        if plants is not None and (not isinstance(plants, int | np.integer) or plants < 1):
+            raise ValueError(f"plants must be a whole number of at least 1, got {plants!r}")
+        self.safety, self.plants = safety, plants
+        self._memory = new_memory(safety.system, plants or 1)
+
+    def reset(self, under_way: ArrayLike | None = None, actuators: ArrayLike | None = None, rows: Any = ...) -> None:
+        """Start afresh, as after a pause in which the robot did not get the filter's controls.
+
+        Args:
+            under_way: The controls (delay, nu) that are still to arrive, the oldest first, or one for all of them.
+            actuators: What each actuator now delivers, (nu,). Both are otherwise at the middle of the control range.
+            rows: With several plants, which of them.
+        """
+        self._memory[rows] = new_memory(self.safety.system, len(self._memory[rows]), under_way, actuators)
+
+    def __call__(self, x: ArrayLike, u: ArrayLike, rows: Any = ...) -> FilterResult:
+        """Filter u at the estimate x. With several plants, `rows` may say which of them these are for."""
+        if self.plants is None:
+            return self.safety(x, u, memory=self._memory)
+        # A copy, so that a bad row leaves the others as they were.
+        memory = self._memory[rows].copy()
+        result = self.safety(x, u, memory=memory)
+        self._memory[rows] = memory
+        return result
+
+    def among(self, states: ArrayLike, u: ArrayLike) -> FilterResult:
+        """`SafetyFilter.among`. Its rows need not correspond from one period to the next, so they are not watched."""
+        return self.safety.among(states, u, memory=self._memory)
+
+    @property
+    def breach(self) -> Any:
+        """The name of the state that left its declared bounds at the last call, or "". An array for several plants."""
+        names = np.array([*self.safety.system.region.names, ""], object)
+        indices = self._memory[:, self.safety.breach_column] if self._memory.size else np.full(len(self._memory), -1)
+        return names[indices.astype(int)] if self.plants else names[int(indices[0])]

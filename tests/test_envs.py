@@ -13,6 +13,16 @@ from stable_baselines3.common.env_checker import check_env as check_for_sb3
 import safegym
 from safegym.systems import registry
 
+EVERY_ERROR = {
+    "parameters": {"pole_mass": (0.4, 0.6)},
+    "actuators": 0.1,
+    "disturbance": {"omega": 0.05},
+    "noise": {"x": 0.005, "theta": 0.001},
+    "delay": 2,
+    "lag": 0.07,
+}
+VARIANTS = {"exact": {}, "uncertain": {"params": {"uncertainty": EVERY_ERROR}}}
+
 
 def make(name, **options):
     return gym.make(registry.env_id(name), **options)
@@ -24,6 +34,17 @@ def test_checkers_pass_without_warnings(name):
         warnings.simplefilter("error")
         check_env(make(name).unwrapped, skip_render_check=True)
         check_for_sb3(make(name))
+
+
+def test_an_uncertain_env_passes_the_checker_and_is_drawn():
+    options = VARIANTS["uncertain"] | {"render_mode": "rgb_array"}
+    env, envs = make("CartPole", **options), gym.make_vec("safegym/CartPole-v0", 2, **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        check_env(env.unwrapped, skip_render_check=True)
+    env.reset(seed=0), envs.reset(seed=0)
+    env.step([1.0]), envs.step(np.ones((2, 1)))
+    np.testing.assert_array_equal(env.render(), envs.render()[0])
 
 
 @pytest.mark.parametrize("name", registry.NAMES)
@@ -99,8 +120,9 @@ def test_a_bad_period_is_refused(dt):
         safegym.SystemEnv(Sled(), dt=dt)
 
 
-def test_copies_go_on_as_the_original_does():
-    env = make("CartPole")
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_copies_go_on_as_the_original_does(variant):
+    env = make("CartPole", **VARIANTS[variant])
     env.reset(seed=1)
     env.step([0.3])
     copies = [copy.deepcopy(env), pickle.loads(pickle.dumps(env))]
@@ -110,8 +132,9 @@ def test_copies_go_on_as_the_original_does():
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_the_vector_env_equals_gymnasiums_loop_over_single_envs(mode, rng):
-    options = {"id": "safegym/CartPole-v0", "num_envs": 5, "max_episode_steps": 25}
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_vector_env_equals_gymnasiums_loop_over_single_envs(mode, variant, rng):
+    options = {"id": "safegym/CartPole-v0", "num_envs": 5, "max_episode_steps": 25} | VARIANTS[variant]
     native = gym.make_vec(**options, autoreset_mode=mode)
     looped = gym.make_vec(**options, vectorization_mode="sync", vector_kwargs={"autoreset_mode": mode})
     assert isinstance(native, safegym.SystemVectorEnv)

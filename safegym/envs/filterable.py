@@ -23,11 +23,11 @@ class Telemetry(NamedTuple):
     """What a plant reports from beneath every wrapper. A vector env has a row of each for every env."""
 
     state: Floats
-    """(nx,), or for one env (K, nx): a state for each thing that it tracks."""
+    """The estimate, (nx,), or for one env (K, nx): a state for each thing that it tracks."""
     steps: Any
     """The steps since the last reset."""
     action: Any
-    """The last action that reached the plant."""
+    """The last action that was sent to the plant, which a delay may still hold back."""
 
 
 class Filterable:

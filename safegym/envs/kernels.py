@@ -1,34 +1,71 @@
 """The envs' step, reward and observation as machine code, over rows of states."""
 
+import dataclasses
 import math
+from typing import Any
 
 from safegym.codegen.jit import inner, kernel
 from safegym.codegen.structs import Cube, Indices, Matrix, SingleMatrix, Struct, Vector
+from safegym.envs.draws import uniform, within
 from safegym.systems.plant import Plant, hold
 
-LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC = range(6)
+LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC, NOISE = range(7)
 """The rows of the state table."""
 OFFSET, GAIN = 2, 3
 """After LOW and HIGH, the rows of the control table: a control is offset + gain·action."""
 REWARD, CONSTRAINT, COST, OUTSIDE = range(4)
 """The columns of a step's outcome."""
+_REDRAW_CHANCE = 0.04
+"""For each part of w in each step. An error that changed at every step would average out."""
 
 
 class Tables(Struct):
     plant: Plant
     states: Matrix
     controls: Matrix
+    errors: Matrix
+    """The LOW and HIGH ends of w."""
     goals: Matrix
     steps_per_goal: int
+    observed_goals: Indices
+    """The states whose goal joins the observation."""
+
+
+class Batch(Struct):
+    """All that changes in an episode, with a row for each env. The arrays are only ever written in place."""
+
+    states: Matrix
+    """The true states: the declared ones, then the lagging actuators'."""
+    estimates: Matrix
+    observations: SingleMatrix
+    elapsed: Indices
+    """The steps since the reset; negative in a row that must be reset before it moves."""
+    queue: Cube
+    """The controls under way, (N, delay, nu), as a ring that `elapsed` turns."""
+    controls: Matrix
+    """Those that arrived for the last step."""
+    errors: Matrix
+    generators: Indices
+    outcome: Matrix
+    moving: Indices
+    """Space for a list of rows."""
+
+    def __reduce__(self) -> Any:
+        return Batch, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+
+@inner
+def _wrapped(angle: float) -> float:
+    return (angle + math.pi) % math.tau - math.pi
 
 
 @inner
 def _reward(table: Matrix, goal: Vector, x: Vector) -> float:
     squared = 0.0
-    for i in range(len(x)):
+    for i in range(table.shape[1]):
         gap = x[i] - goal[i]
         if table[PERIODIC, i]:
-            gap = (gap + math.pi) % math.tau - math.pi
+            gap = _wrapped(gap)
         squared += table[WEIGHT, i] * gap * gap
     return 1 / (1 + squared)
 
@@ -36,28 +73,80 @@ def _reward(table: Matrix, goal: Vector, x: Vector) -> float:
 @inner
 def _is_outside(table: Matrix, x: Vector) -> bool:
     outside = False
-    for i in range(len(x)):
+    for i in range(table.shape[1]):
         outside |= not table[EXIT_LOW, i] <= x[i] <= table[EXIT_HIGH, i]
     return outside
 
 
+@inner
+def _goal(env: Tables, elapsed: int) -> int:
+    return max(elapsed, 0) // env.steps_per_goal % len(env.goals) if len(env.goals) > 1 else 0
+
+
+@inner
+def _draw_errors(env: Tables, batch: Batch, row: int, chance: float) -> None:
+    for k in range(batch.errors.shape[1]):
+        if uniform(batch.generators, row) < chance:
+            batch.errors[row, k] = within(batch.generators, row, env.errors[LOW, k], env.errors[HIGH, k])
+
+
+@inner
+def _send(env: Tables, batch: Batch, row: int, action: Vector) -> None:
+    limits, delay = env.controls, batch.queue.shape[1]
+    for j in range(len(action)):
+        control = min(max(limits[OFFSET, j] + limits[GAIN, j] * action[j], limits[LOW, j]), limits[HIGH, j])
+        if delay:
+            slot = batch.elapsed[row] % delay
+            control, batch.queue[row, slot, j] = batch.queue[row, slot, j], control
+        batch.controls[row, j] = control
+
+
+@inner
+def _sense(env: Tables, batch: Batch, row: int) -> None:
+    """Draw the estimate. The observation is that, clipped to the domain, and then any waypoint."""
+    table, count = env.states, env.states.shape[1]
+    for i in range(count):
+        x, low, high = batch.states[row, i], table[LOW, i], table[HIGH, i]
+        estimate = x
+        if table[NOISE, i]:
+            estimate += within(batch.generators, row, -table[NOISE, i], table[NOISE, i])
+            if table[PERIODIC, i]:
+                estimate = _wrapped(estimate)
+            elif low <= x <= high:
+                estimate = min(max(estimate, low), high)
+        batch.estimates[row, i] = estimate
+        batch.observations[row, i] = min(max(estimate, low), high)
+    for k in range(len(env.observed_goals)):
+        batch.observations[row, count + k] = env.goals[_goal(env, batch.elapsed[row]), env.observed_goals[k]]
+
+
 @kernel
-def step_rows(env: Tables, elapsed: Indices, states: Matrix, actions: Matrix, outcome: Matrix, rows: Indices) -> None:
-    """Step the rows whose `elapsed` is not negative. The actions become controls, and `rows` is space for a list."""
-    limits, count = env.controls, 0
-    for row in range(len(states)):
-        if elapsed[row] >= 0:
-            rows[count], count = row, count + 1
-            for j in range(actions.shape[1]):
-                control = limits[OFFSET, j] + limits[GAIN, j] * actions[row, j]
-                actions[row, j] = min(max(control, limits[LOW, j]), limits[HIGH, j])
-    hold(env.plant, states, actions, env.plant.nominal, outcome[:, CONSTRAINT], rows[:count])
-    for row in rows[:count]:
-        goal = env.goals[elapsed[row] // env.steps_per_goal % len(env.goals) if len(env.goals) > 1 else 0]
+def sense_rows(env: Tables, batch: Batch, rows: Indices, is_start: bool) -> None:
+    """Observe states that were set from outside. At a start, draw w too."""
+    for row in rows:
+        if is_start:
+            _draw_errors(env, batch, row, 1.0)
+        _sense(env, batch, row)
+
+
+@kernel
+def step_rows(env: Tables, batch: Batch, actions: Matrix, first: int, stop: int) -> None:
+    """Step the rows from `first` up to `stop` whose `elapsed` is not negative."""
+    states, outcome, end = batch.states, batch.outcome, first
+    for row in range(first, min(stop, len(states))):
+        if batch.elapsed[row] >= 0:
+            batch.moving[end], end = row, end + 1
+            _send(env, batch, row, actions[row])
+    rows = batch.moving[first:end]
+    hold(env.plant, states, batch.controls, batch.errors, outcome[:, CONSTRAINT], rows)
+    for row in rows:
+        goal = env.goals[_goal(env, batch.elapsed[row])]
         is_clear = outcome[row, CONSTRAINT] >= 0
         outcome[row, REWARD] = _reward(env.states, goal, states[row]) if is_clear else 0.0
         outcome[row, COST], outcome[row, OUTSIDE] = not is_clear, _is_outside(env.states, states[row])
-        elapsed[row] += 1
+        batch.elapsed[row] += 1
+        _draw_errors(env, batch, row, _REDRAW_CHANCE)
+        _sense(env, batch, row)
 
 
 @kernel
@@ -73,10 +162,3 @@ def add_plan_rewards(
                 totals[0, row] += _reward(table, goal, states[row])
                 rows[count], count = row, count + 1
         rows = rows[:count]
-
-
-@kernel
-def observe(table: Matrix, states: Matrix, observations: SingleMatrix) -> None:
-    for row in range(len(states)):
-        for i in range(states.shape[1]):
-            observations[row, i] = min(max(states[row, i], table[LOW, i]), table[HIGH, i])

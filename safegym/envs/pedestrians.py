@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Floats
 from safegym.envs.filterable import EnvModel, Filterable, Telemetry
+from safegym.envs.kernels import OUTSIDE
 from safegym.envs.options import refuse_unknown_options
-from safegym.envs.simulation import Simulation
+from safegym.envs.simulation import ONLY_ROW, Simulation
 from safegym.envs.single import named_goal
 from safegym.envs.task import Task
 from safegym.rendering.drawn import Drawn
@@ -66,6 +67,11 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
         self._counts, self._noise = counts, np.array([[position_noise], [velocity_noise]])
         task = Task({"px": GOAL.real, "py": GOAL.imag}, reach=8.0)
         self.simulation = Simulation(SkidSteer(), task, params, dt, normalize_actions)
+        if self.simulation.system.uncertainty:
+            raise ValueError(
+                "PedestrianNavigation takes no uncertainty, since its filter's model is not the robot and would not "
+                "allow for it. Its errors are position_noise, velocity_noise, and drive_lag and turn_lag in params."
+            )
         self.system, self.normalize_actions = registry.make_system("RelativeUnicycle"), normalize_actions
         self.dt, self.to_control, self.to_action = (
             self.simulation.stepping.period,
@@ -77,7 +83,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
         low = np.r_[robot.low, np.tile([-60, -60, -math.pi, 0, 0], counts[1])].astype(np.float32)
         high = np.r_[robot.high, np.tile([60, 60, math.pi, _SPEEDS[1], 1], counts[1])].astype(np.float32)
         self.observation_space, self._bounds = gym.spaces.Box(low, high), (low, high)
-        self._robot, self._elapsed, self._action = np.zeros((1, len(robot.low))), np.full(1, -1), np.zeros(2)
+        self._robot, self._action = self.simulation.new_batch(1), np.zeros(2)
         self.positions = self.velocities = np.empty(0, complex)
         self._tracks = np.empty((0, len(self.system.states)))
         self.set_rendering(render_mode, self.dt)
@@ -85,18 +91,18 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
     @property
     def state(self) -> Floats:
         """The robot's true state."""
-        return self._robot[0].copy()
+        return self._robot.states[0].copy()
 
     @property
     def position(self) -> complex:
-        return complex(*self._robot[0, :2])
+        return complex(*self._robot.states[0, :2])
 
     def model(self) -> EnvModel:
         return EnvModel(self.system, self.dt, self.normalize_actions)
 
     def telemetry(self) -> Telemetry:
         in_range = self._tracks[np.hypot(*self._tracks[:, :2].T) <= TRACKING_RANGE]
-        return Telemetry(in_range, self._elapsed.item(), self._action)
+        return Telemetry(in_range, self._robot.elapsed.item(), self._action)
 
     def _intercepting(self) -> tuple[complex, complex]:
         """One pedestrian's position and velocity."""
@@ -110,7 +116,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
                 return position, velocity
 
     def _observe(self) -> NDArray[np.float32]:
-        _, _, heading, speed, *_ = self._robot[0]
+        _, _, heading, speed, *_ = self._robot.states[0]
         noise = self._noise * self.np_random.standard_normal((2, len(self.positions), 2)).view(complex)[..., 0]
         offsets, velocities = (np.array([self.positions - self.position, self.velocities]) + noise) * np.exp(
             -1j * heading
@@ -125,12 +131,13 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
         self._tracks = np.column_stack(columns)[abs(offsets).argsort()]
         slots = np.zeros((self._counts[1], 5))
         slots[: len(offsets), :4], slots[: len(offsets), 4] = self._tracks[:, [0, 1, 2, 4]], 1
-        return np.concatenate([self._robot[0], slots.ravel()]).astype(np.float32).clip(*self._bounds)
+        return np.concatenate([self._robot.states[0], slots.ravel()]).astype(np.float32).clip(*self._bounds)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         refuse_unknown_options(options, ())
         super().reset(seed=seed)
-        self._robot[:], self._elapsed[:] = 0.0, 0
+        origin = np.zeros_like(self._robot.states)
+        self.simulation.restart(self._robot, ONLY_ROW, lambda _: self.np_random.random(origin.shape), None, origin)
         observation = self._draw_crowd()
         if self.render_mode is not None:
             self.record_reset(self._drawn_state())
@@ -150,7 +157,8 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
 
     def step(self, action: ArrayLike) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         start = self.position
-        self._action, (*_, outside) = self.simulation.step_one(self._robot, self._elapsed, action)
+        self._action = self.simulation.step_one(self._robot, action)
+        outside = self._robot.outcome.item(0, OUTSIDE)
         # The least distance within the step, along which both move almost straight.
         offsets, moves = self.positions - start, self.velocities * self.dt - (self.position - start)
         nearest = (-(offsets * moves.conj()).real / np.maximum(abs(moves) ** 2, 1e-18)).clip(0, 1)
@@ -169,7 +177,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
     def _drawn_state(self) -> Floats:
         nearest = self._tracks[0] if len(self._tracks) else self.system.region.high
         walkers = np.column_stack([self.positions.real, self.positions.imag, np.angle(self.velocities)])
-        return np.concatenate([nearest, self._robot[0, :3], walkers.ravel()])
+        return np.concatenate([nearest, self._robot.states[0, :3], walkers.ravel()])
 
     def snapshot(self) -> Snapshot:
         return self.episode.snapshot(self._drawn_state(), named_goal(self.simulation, 0), self.dt)

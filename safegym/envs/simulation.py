@@ -7,13 +7,15 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from safegym.arrays import Floats, Rows
+from safegym.arrays import Flags, Floats, Rows
 from safegym.codegen.integrator import Stepping
 from safegym.codegen.threads import over_rows
 from safegym.envs import kernels
 from safegym.envs.catalog import TASKS
+from safegym.envs.draws import SEEDS
+from safegym.envs.kernels import Batch
 from safegym.envs.task import Task
 from safegym.systems import registry
 from safegym.systems.plant import compile_plant
@@ -23,11 +25,15 @@ _ATTEMPTS = 20_000
 _ATTEMPTS_IN_USUAL_RANGES = 200
 """A built-in task's ranges were not chosen for other parameters or another CBF, so they give way to the domain."""
 
+ONLY_ROW = np.zeros(1, np.int64)
+
 Admits = Callable[[Floats], Any]
+Draw = Callable[[Rows], Floats]
+"""The next nx uniform numbers of each of these rows."""
 
 
 class Simulation:
-    """A system, its task and its control period. It holds no episode's state."""
+    """A system, its task and its control period. What changes in an episode is in a `Batch`."""
 
     def __init__(
         self,
@@ -43,7 +49,7 @@ class Simulation:
             raise TypeError(f"system must be a built-in name or a System instance, such as MyRobot(); got {system!r}")
         elif params:
             system = registry.build(type(system), system.parameters | dict(params))
-        self.system, self.stepping, self.normalize_actions = system, system.stepping(dt), normalize_actions
+        self.system, self.stepping, self.normalize_actions = system, system.extended.stepping(dt), normalize_actions
         self.task = task or (TASKS[system.name] if registry.is_built_in(system) else Task())
         region, controls, waypoints = system.region, system.control_set, self.task.waypoints
 
@@ -54,8 +60,9 @@ class Simulation:
         for name, i in zip(waypoints[0], self.goal_states, strict=True):
             reach = self.task.reach[name] if isinstance(self.task.reach, Mapping) else self.task.reach
             weights[i] = (reach or (region.high[i] - region.low[i]) / 4) ** -2
-        periodic = np.array([state.periodic for state in system.states]) & (weights > 0)
-        self._states = np.array([region.low, region.high, region.exit_low, region.exit_high, weights, periodic])
+        self._observed_goals = np.array(self.goal_states if len(waypoints) > 1 else [], np.int64)
+        periodic, noise = [state.periodic for state in system.states], system.errors.noise
+        self._states = np.array([region.low, region.high, region.exit_low, region.exit_high, weights, periodic, noise])
         self.offset, self.gain = controls.scaling(normalize_actions)
         self._controls = np.array([controls.low, controls.high, self.offset, self.gain])
 
@@ -69,8 +76,29 @@ class Simulation:
 
     @functools.cached_property
     def _tables(self) -> kernels.Tables:
-        plant = compile_plant(self.system.equations, self.stepping)
-        return kernels.Tables(plant, self._states, self._controls, self.goals, self.steps_per_goal)
+        plant, errors = compile_plant(self.system.extended.equations, self.stepping), self.system.errors
+        tables = self._states, self._controls, np.array([errors.low, errors.high])
+        return kernels.Tables(plant, *tables, self.goals, self.steps_per_goal, self._observed_goals)
+
+    def new_batch(self, count: int) -> Batch:
+        """So many envs at rest, which have yet to be reset."""
+        system, rest = self.system, np.tile(self.system.region.rest, (count, 1))
+        return Batch(
+            states=np.array(system.extend(rest), order="C"),
+            estimates=rest,
+            observations=np.zeros((count, rest.shape[1] + len(self._observed_goals)), np.float32),
+            elapsed=np.full(count, -1),
+            queue=np.zeros((count, system.errors.delay, len(system.controls))),
+            controls=np.zeros((count, len(system.controls))),
+            errors=np.tile(system.errors.nominal, (count, 1)),
+            generators=np.zeros(count, np.int64),
+            outcome=np.zeros((count, 4)),
+            moving=np.zeros(count, np.int64),
+        )
+
+    def true_states(self, batch: Batch) -> Floats:
+        """A copy of the declared states, (N, nx)."""
+        return batch.states[:, : len(self.system.states)].copy()
 
     def spaces(self) -> tuple[gym.spaces.Box, gym.spaces.Box]:
         """The observation space and the action space."""
@@ -94,45 +122,47 @@ class Simulation:
         """The goal after so many steps, as a state in which only `goal_states` count."""
         return self.goals[np.maximum(elapsed, 0) // self.steps_per_goal % len(self.goals)]
 
-    def observe(self, states: Floats, elapsed: Rows) -> NDArray[np.float32]:
-        """The states, clipped to the domain, which only an episode's last state can leave; then any waypoint."""
-        observations = np.empty(states.shape, np.float32)
-        kernels.observe.unchecked(self._states, np.ascontiguousarray(states, float), observations)
-        if len(self.goals) == 1:
-            return observations
-        return np.hstack([observations, self.goal(elapsed)[:, self.goal_states]], dtype=np.float32)
-
     def _allowed(self, actions: Floats) -> Floats:
-        """A copy of the actions, moved into a polytope of controls. The kernel clips them to a box."""
+        """The actions, moved into a polytope of controls. The kernel clips them to a box."""
         controls = self.system.control_set
         if controls.is_box:
-            return actions.copy()
+            return actions
         return self.to_action(controls.nearest(self.to_control(np.nan_to_num(actions))))
 
-    def step(self, states: Floats, elapsed: Rows, actions: Floats) -> Floats:
-        """Advance in place the rows whose `elapsed` is not negative, and return the outcome, (4, N)."""
-        if not np.isfinite(actions).all() and (bad := ~np.isfinite(actions).all(1) & (elapsed >= 0)).any():
+    def step(self, batch: Batch, actions: Floats, ended: Flags) -> None:
+        """Advance the rows that have not ended. The others must be restarted next."""
+        if not np.isfinite(actions).all() and (bad := ~np.isfinite(actions).all(1) & ~ended).any():
             raise ValueError(f"the action is not finite: {actions[bad][0]}")
-        applied, outcome = self._allowed(actions), np.zeros((len(states), 4))
+        tables, allowed = self._tables, self._allowed(actions)
+        batch.elapsed[ended] = -1
+        over_rows(lambda rows: kernels.step_rows(tables, batch, allowed, rows.start, rows.stop), len(actions), 1024)
 
-        def step(rows: slice) -> None:
-            tables = elapsed[rows], states[rows], applied[rows], outcome[rows]
-            kernels.step_rows(self._tables, *tables, np.empty_like(elapsed[rows]))
-
-        over_rows(step, len(states), 1024)
-        return outcome.T.copy()
-
-    def step_one(self, states: Floats, elapsed: Rows, action: ArrayLike) -> tuple[Floats, list[float]]:
-        """`step` for a single row. Return the action as it was read, and the outcome."""
-        values, shape, outcome = np.array(action, dtype=float, ndmin=1), self.offset.shape, np.empty((1, 4))
+    def step_one(self, batch: Batch, action: ArrayLike) -> Floats:
+        """`step` for a single row. Return the action as it was read."""
+        values, shape = np.array(action, dtype=float, ndmin=1), self.offset.shape
         if values.shape != shape:
             raise ValueError(f"the action must have shape {shape}, got {np.shape(action)}")
         if not all(map(math.isfinite, values.tolist())):
             raise ValueError(f"the action is not finite: {values}")
-        if elapsed[0] < 0:
+        if batch.elapsed[0] < 0:
             raise gym.error.ResetNeeded("call reset before step")
-        kernels.step_rows.unchecked(self._tables, elapsed, states, self._allowed(values[None]), outcome, elapsed.copy())
-        return values, outcome.tolist()[0]
+        kernels.step_rows.unchecked(self._tables, batch, self._allowed(values[None]), 0, 1)
+        return values
+
+    def restart(self, batch: Batch, rows: Rows, draw: Draw, admits: Admits | None, forced: Floats | None) -> None:
+        """Begin an episode in each of the rows, at the `forced` states or at random safe ones."""
+        system = self.system
+        # Before the start, so that a seed gives the same errors however many starts are rejected.
+        if system.errors.are_bounded:
+            batch.generators[rows] = draw(rows)[:, 0] * SEEDS
+        batch.states[rows] = system.extend(self._starts(rows, draw, admits) if forced is None else forced)
+        batch.queue[rows], batch.elapsed[rows] = system.control_set.middle, 0
+        kernels.sense_rows(self._tables, batch, rows, True)
+
+    def place(self, batch: Batch, rows: Rows, states: Floats) -> None:
+        """Move the rows to these declared states within their episodes."""
+        batch.states[rows, : len(self.system.states)] = states
+        kernels.sense_rows(self._tables, batch, rows, False)
 
     def plan_rewards(self, start: Floats, elapsed: int, plans: Floats, seconds: float) -> Floats:
         """The reward that each plan (N, knots, nu) collects until it leaves the domain, with no regard for c."""
@@ -142,8 +172,8 @@ class Simulation:
         kernels.add_plan_rewards(plant, repeats, self._states, self.goal(elapsed), starts, plans, rows, totals)
         return totals[0]
 
-    def starts(self, rows: NDArray[np.intp], draw: Callable[[Any], Floats], admits: Admits | None) -> Floats:
-        """A safe start for each row, by rejection. ``draw(rows)`` gives each row's next nx uniform numbers."""
+    def _starts(self, rows: Rows, draw: Draw, admits: Admits | None) -> Floats:
+        """A safe start for each row, by rejection."""
         region = self.system.region
         starts, waiting = np.empty((len(rows), len(region.low))), np.arange(len(rows))
         for attempt in range(_ATTEMPTS):

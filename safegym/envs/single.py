@@ -10,13 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 from safegym.arrays import Floats
 from safegym.envs.filterable import Telemetry
 from safegym.envs.simulated import Simulated
-from safegym.envs.simulation import Simulation
+from safegym.envs.simulation import ONLY_ROW, Simulation
 from safegym.envs.task import Task
 from safegym.rendering.drawn import Drawn
 from safegym.rendering.episode import Snapshot
 from safegym.systems.system import System
-
-_ONLY_ROW = np.zeros(1, np.intp)
 
 
 def named_goal(simulation: Simulation, elapsed: int) -> dict[str, float]:
@@ -29,6 +27,8 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
 
     A step is several RK4 substeps, and ``info["constraint"]`` is the least c after any of them. A violation
     terminates with ``info["cost"]`` 1.0, and leaving the domain terminates with ``info["out_of_domain"]``.
+
+    The plant has the errors that the system's `uncertainty` declares. With noise, the observation is an estimate.
     """
 
     observation_space: gym.Space[Any]
@@ -47,25 +47,24 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
         self.simulation = Simulation(system, task, params, dt, normalize_actions)
         self.observation_space, self.action_space = self.simulation.spaces()
         self.set_rendering(render_mode, self.dt)
-        self._states, self._elapsed = np.array([self.system.region.rest]), np.full(1, -1)
-        self._action = np.zeros(len(self.system.controls))
+        self._batch, self._action = self.simulation.new_batch(1), np.zeros(len(self.system.controls))
 
     @property
     def state(self) -> Floats:
         """A copy of the true state, in float64 and unclipped."""
-        return self._states[0].copy()
+        return self.simulation.true_states(self._batch)[0]
 
     @state.setter
     def state(self, x: ArrayLike) -> None:
-        self._states[0] = self.system.region.checked(x)
+        self.simulation.place(self._batch, ONLY_ROW, self.system.region.checked(x))
 
     @property
     def goal(self) -> dict[str, float]:
         """The values that the task now asks for, by state name."""
-        return named_goal(self.simulation, self._elapsed[0])
+        return named_goal(self.simulation, self._batch.elapsed[0])
 
     def telemetry(self) -> Telemetry:
-        return Telemetry(self.state, self._elapsed.item(), self._action)
+        return Telemetry(self._batch.estimates[0].copy(), self._batch.elapsed.item(), self._action)
 
     def snapshot(self) -> Snapshot:
         return self.episode.snapshot(self.state, self.goal, self.dt)
@@ -73,19 +72,18 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[NDArray[np.float32], dict[str, Any]]:
-        start = self._forced_start(options, self._states.shape[1:])
+        shape = self._batch.estimates.shape
+        forced = self._forced_start(options, shape[1:])
         super().reset(seed=seed)
-        if start is None:
-            start = self.simulation.starts(_ONLY_ROW, lambda _: self.np_random.random(self._states.shape), self.admits)
-        self._states[:], self._elapsed[:] = start, 0
+        self.simulation.restart(self._batch, ONLY_ROW, lambda _: self.np_random.random(shape), self.admits, forced)
         if self.render_mode is not None:
             self.record_reset(self.state)
-        return self.simulation.observe(self._states, self._elapsed)[0], {}
+        return self._batch.observations[0].copy(), {}
 
     def step(self, action: ArrayLike) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, Any]]:
-        values, (reward, least, cost, outside) = self.simulation.step_one(self._states, self._elapsed, action)
-        self._action = values
+        self._action = self.simulation.step_one(self._batch, action)
+        reward, least, cost, outside = self._batch.outcome.tolist()[0]
         if self.render_mode is not None:
-            self.record_step(self.state, self.to_control(values), cost > 0, outside > 0)
+            self.record_step(self.state, self.to_control(self._action), cost > 0, outside > 0)
         info = {"constraint": least, "cost": cost, "out_of_domain": outside > 0}
-        return self.simulation.observe(self._states, self._elapsed)[0], reward, cost + outside > 0, False, info
+        return self._batch.observations[0].copy(), reward, cost + outside > 0, False, info

@@ -75,14 +75,14 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
         self.single_observation_space, self.single_action_space = self.simulation.spaces()
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self._states, self._elapsed = np.tile(self.system.region.rest, (num_envs, 1)), np.full(num_envs, -1)
+        self._batch = self.simulation.new_batch(self.num_envs)
         self._actions = np.zeros((num_envs, len(self.system.controls)))
-        self._ended, self._streams = np.zeros(num_envs, bool), _Streams(*self._states.shape)
+        self._ended, self._streams = np.zeros(num_envs, bool), _Streams(*self._batch.estimates.shape)
 
     @property
     def state(self) -> Floats:
         """A copy of the true states, (num_envs, nx)."""
-        return self._states.copy()
+        return self.simulation.true_states(self._batch)
 
     @property
     def max_episode_steps(self) -> int | None:
@@ -92,12 +92,12 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
         return None if self._max_episode_steps == -1 else self._max_episode_steps
 
     def telemetry(self) -> Telemetry:
-        return Telemetry(self.state, self._elapsed.copy(), self._actions)
+        return Telemetry(self._batch.estimates.copy(), self._batch.elapsed.copy(), self._actions)
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[NDArray[np.float32], dict[str, Any]]:
-        forced = self._forced_start(options, self._states.shape)
+        forced = self._forced_start(options, self._batch.estimates.shape)
         mask = np.asarray((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
         if mask.shape != (self.num_envs,) or mask.dtype != bool:
             raise ValueError(f'options["reset_mask"] must be {self.num_envs} booleans, got {mask.dtype} {mask.shape}')
@@ -111,37 +111,36 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
                 if (own := seeds[row]) is not None:
                     self._streams.seed(row, own)
         self._restart(rows, None if forced is None else forced[rows])
-        return self.simulation.observe(self._states, self._elapsed), {}
+        return self._batch.observations.copy(), {}
 
-    def _restart(self, rows: NDArray[np.intp], starts: Floats | None = None) -> None:
+    def _restart(self, rows: NDArray[np.intp], forced: Floats | None = None) -> None:
         if len(rows):
-            self._states[rows] = (
-                self.simulation.starts(rows, self._streams.draw, self.admits) if starts is None else starts
-            )
-            self._elapsed[rows], self._ended[rows] = 0, False
+            self.simulation.restart(self._batch, rows, self._streams.draw, self.admits, forced)
+            self._ended[rows] = False
             if self.render_mode is not None:
-                self._episodes.update({row: Episode(self._states[row].copy()) for row in rows.tolist()})
+                self._episodes.update(zip(rows.tolist(), map(Episode, self.state[rows]), strict=True))
 
     def step(self, actions: ArrayLike) -> tuple[NDArray[np.float32], Floats, Flags, Flags, dict[str, Any]]:
         values, mode = np.array(actions, dtype=float, order="C"), self.metadata["autoreset_mode"]
         if values.shape != self._actions.shape:
             raise ValueError(f"the actions must have shape {self._actions.shape}, got {values.shape}")
-        if self._elapsed.min() < 0:
+        if self._batch.elapsed.min() < 0:
             raise gym.error.ResetNeeded("call reset before step")
         if mode == AutoresetMode.DISABLED and self._ended.any():
             raise gym.error.ResetNeeded('some episodes have ended: call reset(options={"reset_mask": ended})')
-        stepped, elapsed = ~self._ended, np.where(self._ended, -1, self._elapsed)
-        rewards, least, costs, outside = self.simulation.step(self._states, elapsed, values)
-        self._elapsed, self._actions = elapsed, values
+        self.simulation.step(self._batch, values, self._ended)
+        self._actions, stepped = values, ~self._ended
+        self._batch.outcome[self._ended] = 0.0
+        rewards, least, costs, outside = self._batch.outcome.T.copy()
         if self.render_mode is not None:
             for row, step in enumerate(zip(self.state, self.to_control(values), costs > 0, outside > 0, strict=True)):
                 self._episodes[row].add(*step)
         self._restart(np.flatnonzero(self._ended))
 
-        terminated, truncated = costs + outside > 0, self._elapsed >= (self.max_episode_steps or np.inf)
+        terminated, truncated = costs + outside > 0, self._batch.elapsed >= (self.max_episode_steps or np.inf)
         self._ended = terminated | truncated
         values_by_key = {"constraint": least, "cost": costs, "out_of_domain": outside > 0}
-        observations = self.simulation.observe(self._states, self._elapsed)
+        observations = self._batch.observations.copy()
         if mode != AutoresetMode.SAME_STEP or not self._ended.any():
             return observations, rewards, terminated, truncated, masked_info(values_by_key, stepped)
 
@@ -152,15 +151,16 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
         info = masked_info(values_by_key, ~ended)
         info |= {"final_obs": final, "_final_obs": ended, "_final_info": ended.copy()}
         info["final_info"] = masked_info(values_by_key, ended)
-        return self.simulation.observe(self._states, self._elapsed), rewards, terminated, truncated, info
+        return self._batch.observations.copy(), rewards, terminated, truncated, info
 
     def render(self) -> tuple[Any, ...] | None:
         """A new (480, 640, 3) uint8 frame for each row."""
         if not self._can_render():
             return None
+        goals = (named_goal(self.simulation, elapsed) for elapsed in self._batch.elapsed)
         return tuple(
-            self._frame(self._episodes[row].snapshot(state, named_goal(self.simulation, self._elapsed[row]), self.dt))
-            for row, state in enumerate(self._states)
+            self._frame(self._episodes[row].snapshot(state, goal, self.dt))
+            for row, (state, goal) in enumerate(zip(self.state, goals, strict=True))
         )
 
 

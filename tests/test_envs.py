@@ -22,6 +22,7 @@ EVERY_ERROR = {
     "lag": 0.07,
 }
 VARIANTS = {"exact": {}, "uncertain": {"params": {"uncertainty": EVERY_ERROR}}}
+VARIANTS["going on"] = {"terminate_on_violation": False}
 
 
 def make(name, **options):
@@ -74,6 +75,48 @@ def test_leaving_the_domain_terminates_at_no_cost():
     observation, _, terminated, _, info = env.step(np.zeros(2))
     assert (terminated, info["cost"], info["out_of_domain"]) == (True, 0.0, True)
     assert observation in env.observation_space
+
+
+def test_costs_add_up_until_the_domain_is_left_if_a_violation_does_not_terminate():
+    env = make("DoubleIntegrator1D", dt=0.1, terminate_on_violation=False)
+    env.reset(options={"state": [0.75, 1.0]})
+    _, rewards, terminated, _, infos = zip(*(env.step([0.0]) for _ in range(8)), strict=True)
+    positions = 0.75 + 0.1 * np.arange(1, 9)
+    assert [info["cost"] for info in infos] == (positions > 1).tolist()
+    assert list(terminated) == [info["out_of_domain"] for info in infos] == (positions > 1.5).tolist()
+    np.testing.assert_allclose(rewards, (positions < 1.5) / (1 + ((1.05 - positions) / 0.5) ** 2))
+
+
+def test_the_robot_can_drive_on_through_a_pedestrian():
+    env = make("PedestrianNavigation", terminate_on_violation=False)
+    env.reset(seed=0)
+    cost, terminated = 0.0, False
+    while not terminated:
+        _, _, terminated, _, info = env.step([1.0, 0.0])
+        cost += info["cost"]
+    assert cost > 1
+    assert info["is_success"]
+
+
+@pytest.mark.parametrize("terminate", [True, False])
+def test_a_state_that_is_not_finite_ends_the_episode_and_spares_the_learner(terminate):
+    class Leaky(Sled):
+        states = (*Sled.states, safegym.State("level", 0, 1))
+
+        def dynamics(self, x, u):
+            return x.v, u.force, -(x.level**0.5)
+
+    env = safegym.SystemEnv(Leaky(enclosed=False), terminate_on_violation=terminate)
+    env.reset(options={"state": [0.0, 0.0, 1e-6]})
+    observation, reward, terminated, _, info = env.step([0.0])
+    assert np.isnan(env.state[2])
+    assert (reward, terminated, info["cost"], info["out_of_domain"]) == (0.0, True, 1.0, True)
+    assert observation in env.observation_space
+
+
+def test_terminate_on_violation_must_be_a_bool():
+    with pytest.raises(TypeError, match="True or False"):
+        safegym.SystemEnv(Sled(), terminate_on_violation="no")
 
 
 def test_a_step_is_the_closed_form_and_actions_are_clipped():
@@ -138,12 +181,13 @@ def test_the_vector_env_equals_gymnasiums_loop_over_single_envs(mode, variant, r
     native = gym.make_vec(**options, autoreset_mode=mode)
     looped = gym.make_vec(**options, vectorization_mode="sync", vector_kwargs={"autoreset_mode": mode})
     assert isinstance(native, safegym.SystemVectorEnv)
-    np.testing.assert_array_equal(native.reset(seed=3)[0], looped.reset(seed=3)[0])
+    np.testing.assert_equal(native.reset(seed=3), looped.reset(seed=3))
     ends = np.zeros(2)
     for _ in range(120):
         actions = rng.uniform(0, 1, (5, 1)) * np.linspace(0, 1, 5)[:, None]
         (*ours, info), (*theirs, expected) = native.step(actions), looped.step(actions)
         np.testing.assert_equal(ours, theirs)
+        assert info.keys() == expected.keys()
         for key in expected:
             np.testing.assert_equal(
                 list(info[key]) if key == "final_obs" else info[key],
@@ -151,8 +195,8 @@ def test_the_vector_env_equals_gymnasiums_loop_over_single_envs(mode, variant, r
             )
         ends += ours[2].sum(), ours[3].sum()
         if mode == AutoresetMode.DISABLED and (ended := ours[2] | ours[3]).any():
-            np.testing.assert_array_equal(*(env.reset(options={"reset_mask": ended})[0] for env in (native, looped)))
-    assert ends.all()
+            np.testing.assert_equal(*(env.reset(options={"reset_mask": ended}) for env in (native, looped)))
+    assert ends[1] and (ends[0] or variant == "going on")
 
 
 @pytest.mark.parametrize(("limit", "truncated_at"), [(-1, []), (None, [200]), (150, [150])])

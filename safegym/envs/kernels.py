@@ -4,16 +4,18 @@ import dataclasses
 import math
 from typing import Any
 
-from safegym.codegen.jit import inner, kernel
+from safegym.codegen import routines
+from safegym.codegen.jit import call, copy, inlined, inner, kernel
 from safegym.codegen.structs import Cube, Indices, Matrix, SingleMatrix, Struct, Vector
 from safegym.envs.draws import uniform, within
+from safegym.systems.equations import Equations
 from safegym.systems.plant import Plant, hold
 
 LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC, NOISE = range(7)
 """The rows of the state table."""
-OFFSET, GAIN = 2, 3
+OFFSET, GAIN, MIDDLE = 2, 3, 4
 """After LOW and HIGH, the rows of the control table: a control is offset + gain·action."""
-REWARD, CONSTRAINT, COST, OUTSIDE = range(4)
+REWARD, CONSTRAINT, COST, OUTSIDE, TERMINATED = range(5)
 """The columns of a step's outcome."""
 _REDRAW_CHANCE = 0.04
 """For each part of w in each step. An error that changed at every step would average out."""
@@ -21,14 +23,18 @@ _REDRAW_CHANCE = 0.04
 
 class Tables(Struct):
     plant: Plant
+    constraint: int
+    """See `compile_constraint`."""
     states: Matrix
     controls: Matrix
     errors: Matrix
     """The LOW and HIGH ends of w."""
+    noisy: Indices
     goals: Matrix
     steps_per_goal: int
     observed_goals: Indices
     """The states whose goal joins the observation."""
+    terminate_on_violation: bool
 
 
 class Batch(Struct):
@@ -52,6 +58,15 @@ class Batch(Struct):
 
     def __reduce__(self) -> Any:
         return Batch, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+
+def compile_constraint(equations: Equations) -> int:
+    """The address of a routine that writes c at rows of states. NumPy's c would take as long as the rest of a reset."""
+
+    def routine(plant: Any, states: routines.Table, out: routines.Table) -> None:
+        out.write(plant.constraint(states.read(len(equations.x))))
+
+    return routines.address(repr(("constraint", equations.plant_source)), lambda: (equations.plant_source, routine))
 
 
 @inner
@@ -78,19 +93,31 @@ def _is_outside(table: Matrix, x: Vector) -> bool:
     return outside
 
 
-@inner
+@inlined
+def _judge(env: Tables, goal: Vector, x: Vector, outcome: Vector) -> None:
+    """Fill in the rest of an outcome that has its CONSTRAINT. A state that is not finite is the worst of all."""
+    is_clear, is_outside = outcome[CONSTRAINT] >= 0, _is_outside(env.states, x)
+    if is_outside:
+        for value in x:
+            is_clear &= math.isfinite(value)
+    is_fatal = not is_clear and (env.terminate_on_violation or is_outside)
+    outcome[REWARD] = 0.0 if is_fatal else _reward(env.states, goal, x)
+    outcome[COST], outcome[OUTSIDE], outcome[TERMINATED] = not is_clear, is_outside, is_fatal or is_outside
+
+
+@inlined
 def _goal(env: Tables, elapsed: int) -> int:
     return max(elapsed, 0) // env.steps_per_goal % len(env.goals) if len(env.goals) > 1 else 0
 
 
-@inner
+@inlined
 def _draw_errors(env: Tables, batch: Batch, row: int, chance: float) -> None:
     for k in range(batch.errors.shape[1]):
         if uniform(batch.generators, row) < chance:
             batch.errors[row, k] = within(batch.generators, row, env.errors[LOW, k], env.errors[HIGH, k])
 
 
-@inner
+@inlined
 def _send(env: Tables, batch: Batch, row: int, action: Vector) -> None:
     limits, delay = env.controls, batch.queue.shape[1]
     for j in range(len(action)):
@@ -101,32 +128,48 @@ def _send(env: Tables, batch: Batch, row: int, action: Vector) -> None:
         batch.controls[row, j] = control
 
 
-@inner
+@inlined
 def _sense(env: Tables, batch: Batch, row: int) -> None:
-    """Draw the estimate. The observation is that, clipped to the domain, and then any waypoint."""
+    """Draw the estimate. The observation is that, clipped to the domain, and then any waypoint.
+
+    Where the state is NaN, the observation keeps its last value, since one NaN would ruin a learner's weights.
+    """
     table, count = env.states, env.states.shape[1]
+    estimate, observation = batch.estimates[row], batch.observations[row]
+    copy(batch.states[row, :count], estimate)
+    for i in env.noisy:
+        x, low, high = estimate[i], table[LOW, i], table[HIGH, i]
+        estimate[i] += within(batch.generators, row, -table[NOISE, i], table[NOISE, i])
+        if table[PERIODIC, i]:
+            estimate[i] = _wrapped(estimate[i])
+        elif low <= x <= high:
+            estimate[i] = min(max(estimate[i], low), high)
     for i in range(count):
-        x, low, high = batch.states[row, i], table[LOW, i], table[HIGH, i]
-        estimate = x
-        if table[NOISE, i]:
-            estimate += within(batch.generators, row, -table[NOISE, i], table[NOISE, i])
-            if table[PERIODIC, i]:
-                estimate = _wrapped(estimate)
-            elif low <= x <= high:
-                estimate = min(max(estimate, low), high)
-        batch.estimates[row, i] = estimate
-        batch.observations[row, i] = min(max(estimate, low), high)
+        known = observation[i] if math.isnan(estimate[i]) else estimate[i]
+        observation[i] = min(max(known, table[LOW, i]), table[HIGH, i])
     for k in range(len(env.observed_goals)):
-        batch.observations[row, count + k] = env.goals[_goal(env, batch.elapsed[row]), env.observed_goals[k]]
+        observation[count + k] = env.goals[_goal(env, batch.elapsed[row]), env.observed_goals[k]]
 
 
 @kernel
-def sense_rows(env: Tables, batch: Batch, rows: Indices, is_start: bool) -> None:
-    """Observe states that were set from outside. At a start, draw w too."""
-    for row in rows:
-        if is_start:
-            _draw_errors(env, batch, row, 1.0)
+def sense_row(env: Tables, batch: Batch, row: int) -> None:
+    _sense(env, batch, row)
+
+
+@kernel
+def start_rows(env: Tables, batch: Batch, rows: Indices, starts: Matrix) -> None:
+    """Begin an episode in each of the rows, at its state of the extended system. It costs nothing."""
+    for k in range(len(rows)):
+        row = rows[k]
+        copy(starts[k], batch.states[row])
+        for slot in range(batch.queue.shape[1]):
+            copy(env.controls[MIDDLE], batch.queue[row, slot])
+        batch.elapsed[row], outcome = 0, batch.outcome[row]
+        outcome[REWARD] = outcome[COST] = outcome[TERMINATED] = 0.0
+        outcome[OUTSIDE] = _is_outside(env.states, starts[k])
+        _draw_errors(env, batch, row, 1.0)
         _sense(env, batch, row)
+    call(env.constraint, rows, (batch.states, batch.outcome[:, CONSTRAINT]))
 
 
 @kernel
@@ -140,10 +183,7 @@ def step_rows(env: Tables, batch: Batch, actions: Matrix, first: int, stop: int)
     rows = batch.moving[first:end]
     hold(env.plant, states, batch.controls, batch.errors, outcome[:, CONSTRAINT], rows)
     for row in rows:
-        goal = env.goals[_goal(env, batch.elapsed[row])]
-        is_clear = outcome[row, CONSTRAINT] >= 0
-        outcome[row, REWARD] = _reward(env.states, goal, states[row]) if is_clear else 0.0
-        outcome[row, COST], outcome[row, OUTSIDE] = not is_clear, _is_outside(env.states, states[row])
+        _judge(env, env.goals[_goal(env, batch.elapsed[row])], states[row], outcome[row])
         batch.elapsed[row] += 1
         _draw_errors(env, batch, row, _REDRAW_CHANCE)
         _sense(env, batch, row)

@@ -5,7 +5,17 @@ from typing import Any
 
 from safegym.errors import unknown
 
-_SET_AT_CONSTRUCTION = ("params", "dt", "task", "normalize_actions", "render_mode", "pedestrians")
+_SET_AT_CONSTRUCTION = (
+    "params",
+    "dt",
+    "task",
+    "normalize_actions",
+    "terminate_on_violation",
+    "render_mode",
+    "pedestrians",
+)
+_FOR_WRAPPERS = ("minari_autoseed",)
+"""Options that another library's wrapper reads and then passes on."""
 
 
 def refuse_unknown_options(options: Mapping[str, Any] | None, known: Sequence[str]) -> None:
@@ -14,5 +24,5 @@ def refuse_unknown_options(options: Mapping[str, Any] | None, known: Sequence[st
     for name in options or ():
         if name in _SET_AT_CONSTRUCTION:
             raise ValueError(f"reset cannot change {name!r}: make another env, with gym.make(id, {name}=...)")
-        if name not in known:
+        if name not in known and name not in _FOR_WRAPPERS:
             raise ValueError(unknown("reset option", name, known))

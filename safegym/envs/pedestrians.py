@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Floats
 from safegym.envs.filterable import EnvModel, Filterable, Telemetry
+from safegym.envs.infos import outcome_info
 from safegym.envs.kernels import OUTSIDE
 from safegym.envs.options import refuse_unknown_options
 from safegym.envs.simulation import ONLY_ROW, Simulation
@@ -29,6 +30,14 @@ _SPEEDS, _MEETING_TIMES, _AIM_ERROR, _HEAD_START = (0.5, 1.5), (3.5, 8.0), 0.2, 
 _START_ATTEMPTS = 10_000
 
 
+def _clearance(offsets: NDArray[np.complex128]) -> float:
+    return float(abs(offsets).min(initial=100.0)) - COLLISION_DISTANCE
+
+
+def _info(clearance: float, outside: float, arrived: bool) -> dict[str, Any]:
+    return outcome_info(clearance, clearance < 0, outside) | {"is_success": np.asarray(arrived)}
+
+
 class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
     """Drive to the goal. Each pedestrian walks a straight course that would meet the robot, driving straight.
 
@@ -41,6 +50,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
     Args:
         pedestrians: Their number, or the least and the most.
         position_noise, velocity_noise: The tracks' standard deviations on each axis, in m and m/s.
+        terminate_on_violation: If False, each step in a collision costs 1.0 and the episode goes on.
     """
 
     observation_space: gym.Space[Any]
@@ -55,6 +65,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
         params: dict[str, Any] | None = None,
         dt: float | None = None,
         normalize_actions: bool = True,
+        terminate_on_violation: bool = True,
         render_mode: str | None = None,
     ) -> None:
         counts = np.broadcast_to(pedestrians, 2)
@@ -66,7 +77,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
             raise ValueError(f"the noise must be zero or positive, got {position_noise} and {velocity_noise}")
         self._counts, self._noise = counts, np.array([[position_noise], [velocity_noise]])
         task = Task({"px": GOAL.real, "py": GOAL.imag}, reach=8.0)
-        self.simulation = Simulation(SkidSteer(), task, params, dt, normalize_actions)
+        self.simulation = Simulation(SkidSteer(), task, params, dt, normalize_actions, terminate_on_violation)
         if self.simulation.system.uncertainty:
             raise ValueError(
                 "PedestrianNavigation takes no uncertainty, since its filter's model is not the robot and would not "
@@ -141,7 +152,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
         observation = self._draw_crowd()
         if self.render_mode is not None:
             self.record_reset(self._drawn_state())
-        return observation, {}
+        return observation, _info(_clearance(self.positions - self.position), 0.0, False)
 
     def _draw_crowd(self) -> NDArray[np.float32]:
         """Place pedestrians until any filter admits them all, and return the observation."""
@@ -162,17 +173,17 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
         # The least distance within the step, along which both move almost straight.
         offsets, moves = self.positions - start, self.velocities * self.dt - (self.position - start)
         nearest = (-(offsets * moves.conj()).real / np.maximum(abs(moves) ** 2, 1e-18)).clip(0, 1)
-        clearance = float(abs(offsets + nearest * moves).min(initial=100.0)) - COLLISION_DISTANCE
+        clearance = _clearance(offsets + nearest * moves)
         self.positions = self.positions + self.velocities * self.dt
 
         collided = clearance < 0
         arrived = abs(GOAL - self.position) <= ARRIVAL_RADIUS and not collided
         progress = (abs(GOAL - start) - abs(GOAL - self.position)) / (self.simulation.system.states[3].high * self.dt)
-        info = {"constraint": clearance, "cost": float(collided), "out_of_domain": outside > 0, "is_success": arrived}
         observation = self._observe()
         if self.render_mode is not None:
             self.record_step(self._drawn_state(), self.to_control(self._action), collided, outside > 0)
-        return observation, progress, collided or arrived or outside > 0, False, info
+        terminated = (collided and self.simulation.terminate_on_violation) or arrived or outside > 0
+        return observation, progress, terminated, False, _info(clearance, outside, arrived)
 
     def _drawn_state(self) -> Floats:
         nearest = self._tracks[0] if len(self._tracks) else self.system.region.high

@@ -42,7 +42,11 @@ class Simulation:
         params: Mapping[str, Any] | None,
         dt: float | None,
         normalize_actions: bool,
+        terminate_on_violation: bool,
     ) -> None:
+        if not isinstance(terminate_on_violation, bool | np.bool_):
+            raise TypeError(f"terminate_on_violation must be True or False, got {terminate_on_violation!r}")
+        self.terminate_on_violation = bool(terminate_on_violation)
         if isinstance(system, str):
             system = registry.make_system(system, params)
         elif not isinstance(system, System):
@@ -64,7 +68,7 @@ class Simulation:
         periodic, noise = [state.periodic for state in system.states], system.errors.noise
         self._states = np.array([region.low, region.high, region.exit_low, region.exit_high, weights, periodic, noise])
         self.offset, self.gain = controls.scaling(normalize_actions)
-        self._controls = np.array([controls.low, controls.high, self.offset, self.gain])
+        self._controls = np.array([controls.low, controls.high, self.offset, self.gain, controls.middle])
 
         self._attempts_in_ranges = 0 if self.task.start is None else _ATTEMPTS if task else _ATTEMPTS_IN_USUAL_RANGES
         self._start_low, self._start_high = region.rest.copy(), region.rest.copy()
@@ -76,9 +80,19 @@ class Simulation:
 
     @functools.cached_property
     def _tables(self) -> kernels.Tables:
-        plant, errors = compile_plant(self.system.extended.equations, self.stepping), self.system.errors
-        tables = self._states, self._controls, np.array([errors.low, errors.high])
-        return kernels.Tables(plant, *tables, self.goals, self.steps_per_goal, self._observed_goals)
+        equations, errors = self.system.extended.equations, self.system.errors
+        return kernels.Tables(
+            plant=compile_plant(equations, self.stepping),
+            constraint=kernels.compile_constraint(equations),
+            states=self._states,
+            controls=self._controls,
+            errors=np.array([errors.low, errors.high]),
+            noisy=np.flatnonzero(errors.noise),
+            goals=self.goals,
+            steps_per_goal=self.steps_per_goal,
+            observed_goals=self._observed_goals,
+            terminate_on_violation=self.terminate_on_violation,
+        )
 
     def new_batch(self, count: int) -> Batch:
         """So many envs at rest, which have yet to be reset."""
@@ -92,7 +106,7 @@ class Simulation:
             controls=np.zeros((count, len(system.controls))),
             errors=np.tile(system.errors.nominal, (count, 1)),
             generators=np.zeros(count, np.int64),
-            outcome=np.zeros((count, 4)),
+            outcome=np.zeros((count, kernels.TERMINATED + 1)),
             moving=np.zeros(count, np.int64),
         )
 
@@ -133,9 +147,9 @@ class Simulation:
         """Advance the rows that have not ended. The others must be restarted next."""
         if not np.isfinite(actions).all() and (bad := ~np.isfinite(actions).all(1) & ~ended).any():
             raise ValueError(f"the action is not finite: {actions[bad][0]}")
-        tables, allowed = self._tables, self._allowed(actions)
+        step, tables, allowed = kernels.step_rows.unchecked, self._tables, np.ascontiguousarray(self._allowed(actions))
         batch.elapsed[ended] = -1
-        over_rows(lambda rows: kernels.step_rows(tables, batch, allowed, rows.start, rows.stop), len(actions), 1024)
+        over_rows(lambda rows: step(tables, batch, allowed, rows.start, rows.stop), len(actions), 1024)
 
     def step_one(self, batch: Batch, action: ArrayLike) -> Floats:
         """`step` for a single row. Return the action as it was read."""
@@ -155,14 +169,13 @@ class Simulation:
         # Before the start, so that a seed gives the same errors however many starts are rejected.
         if system.errors.are_bounded:
             batch.generators[rows] = draw(rows)[:, 0] * SEEDS
-        batch.states[rows] = system.extend(self._starts(rows, draw, admits) if forced is None else forced)
-        batch.queue[rows], batch.elapsed[rows] = system.control_set.middle, 0
-        kernels.sense_rows(self._tables, batch, rows, True)
+        starts = system.extend(self._starts(rows, draw, admits) if forced is None else np.atleast_2d(forced))
+        kernels.start_rows.unchecked(self._tables, batch, rows, np.array(starts, float, order="C"))
 
-    def place(self, batch: Batch, rows: Rows, states: Floats) -> None:
-        """Move the rows to these declared states within their episodes."""
-        batch.states[rows, : len(self.system.states)] = states
-        kernels.sense_rows(self._tables, batch, rows, False)
+    def place(self, batch: Batch, row: int, state: Floats) -> None:
+        """Move a row to this declared state within its episode."""
+        batch.states[row, : len(self.system.states)] = state
+        kernels.sense_row(self._tables, batch, row)
 
     def plan_rewards(self, start: Floats, elapsed: int, plans: Floats, seconds: float) -> Floats:
         """The reward that each plan (N, knots, nu) collects until it leaves the domain, with no regard for c."""

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Floats
 from safegym.envs.filterable import Telemetry
+from safegym.envs.infos import outcome_info
 from safegym.envs.simulated import Simulated
 from safegym.envs.simulation import ONLY_ROW, Simulation
 from safegym.envs.task import Task
@@ -26,7 +27,8 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
     """A system and a task as an env. The observation is the state; actions are [−1, 1] unless told otherwise.
 
     A step is several RK4 substeps, and ``info["constraint"]`` is the least c after any of them. A violation
-    terminates with ``info["cost"]`` 1.0, and leaving the domain terminates with ``info["out_of_domain"]``.
+    terminates with ``info["cost"]`` 1.0, and leaving the domain terminates with ``info["out_of_domain"]``. With
+    ``terminate_on_violation=False``, each step in violation costs 1.0 and keeps its reward, and the episode goes on.
 
     The plant has the errors that the system's `uncertainty` declares. With noise, the observation is an estimate.
     """
@@ -42,9 +44,10 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
         params: Mapping[str, Any] | None = None,
         dt: float | None = None,
         normalize_actions: bool = True,
+        terminate_on_violation: bool = True,
         render_mode: str | None = None,
     ) -> None:
-        self.simulation = Simulation(system, task, params, dt, normalize_actions)
+        self.simulation = Simulation(system, task, params, dt, normalize_actions, terminate_on_violation)
         self.observation_space, self.action_space = self.simulation.spaces()
         self.set_rendering(render_mode, self.dt)
         self._batch, self._action = self.simulation.new_batch(1), np.zeros(len(self.system.controls))
@@ -56,7 +59,7 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
 
     @state.setter
     def state(self, x: ArrayLike) -> None:
-        self.simulation.place(self._batch, ONLY_ROW, self.system.region.checked(x))
+        self.simulation.place(self._batch, 0, self.system.region.checked(x))
 
     @property
     def goal(self) -> dict[str, float]:
@@ -78,12 +81,12 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
         self.simulation.restart(self._batch, ONLY_ROW, lambda _: self.np_random.random(shape), self.admits, forced)
         if self.render_mode is not None:
             self.record_reset(self.state)
-        return self._batch.observations[0].copy(), {}
+        _, least, cost, outside, _ = self._batch.outcome.tolist()[0]
+        return self._batch.observations[0].copy(), outcome_info(least, cost, outside)
 
     def step(self, action: ArrayLike) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, Any]]:
         self._action = self.simulation.step_one(self._batch, action)
-        reward, least, cost, outside = self._batch.outcome.tolist()[0]
+        reward, least, cost, outside, terminated = self._batch.outcome.tolist()[0]
         if self.render_mode is not None:
             self.record_step(self.state, self.to_control(self._action), cost > 0, outside > 0)
-        info = {"constraint": least, "cost": cost, "out_of_domain": outside > 0}
-        return self._batch.observations[0].copy(), reward, cost + outside > 0, False, info
+        return self._batch.observations[0].copy(), reward, terminated > 0, False, outcome_info(least, cost, outside)

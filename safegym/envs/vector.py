@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Flags, Floats
 from safegym.envs.filterable import Telemetry
+from safegym.envs.infos import masked_info, outcome_info
+from safegym.envs.kernels import CONSTRAINT, COST, OUTSIDE, REWARD, TERMINATED
 from safegym.envs.simulated import Simulated
 from safegym.envs.simulation import Simulation
 from safegym.envs.single import named_goal
@@ -58,6 +60,7 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
         params: Mapping[str, Any] | None = None,
         dt: float | None = None,
         normalize_actions: bool = True,
+        terminate_on_violation: bool = True,
         render_mode: str | None = None,
     ) -> None:
         if not isinstance(num_envs, int | np.integer) or num_envs < 1:
@@ -67,7 +70,7 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
             raise ValueError(
                 f"max_episode_steps must be a whole number of at least 1, or -1 for no limit; got {max_episode_steps!r}"
             )
-        self.simulation = Simulation(system, task, params, dt, normalize_actions)
+        self.simulation = Simulation(system, task, params, dt, normalize_actions, terminate_on_violation)
         self.num_envs, self._max_episode_steps = int(num_envs), max_episode_steps
         self.metadata = {"autoreset_mode": AutoresetMode(autoreset_mode), "render_modes": ["rgb_array"]}
         self.set_rendering(render_mode, self.dt)
@@ -83,6 +86,11 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
     def state(self) -> Floats:
         """A copy of the true states, (num_envs, nx)."""
         return self.simulation.true_states(self._batch)
+
+    @property
+    def autoreset_mode(self) -> AutoresetMode:
+        """As on Gymnasium's own vector envs, where TorchRL looks for it."""
+        return AutoresetMode(self.metadata["autoreset_mode"])
 
     @property
     def max_episode_steps(self) -> int | None:
@@ -111,7 +119,12 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
                 if (own := seeds[row]) is not None:
                     self._streams.seed(row, own)
         self._restart(rows, None if forced is None else forced[rows])
-        return self._batch.observations.copy(), {}
+        return self._batch.observations.copy(), self._info(mask)
+
+    def _info(self, mask: Flags) -> dict[str, Any]:
+        """What these rows' last step or reset reports."""
+        outcome = self._batch.outcome
+        return masked_info(outcome_info(outcome[:, CONSTRAINT], outcome[:, COST], outcome[:, OUTSIDE]), mask)
 
     def _restart(self, rows: NDArray[np.intp], forced: Floats | None = None) -> None:
         if len(rows):
@@ -121,7 +134,7 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
                 self._episodes.update(zip(rows.tolist(), map(Episode, self.state[rows]), strict=True))
 
     def step(self, actions: ArrayLike) -> tuple[NDArray[np.float32], Floats, Flags, Flags, dict[str, Any]]:
-        values, mode = np.array(actions, dtype=float, order="C"), self.metadata["autoreset_mode"]
+        values, mode = np.array(actions, dtype=float, order="C"), self.autoreset_mode
         if values.shape != self._actions.shape:
             raise ValueError(f"the actions must have shape {self._actions.shape}, got {values.shape}")
         if self._batch.elapsed.min() < 0:
@@ -129,29 +142,28 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
         if mode == AutoresetMode.DISABLED and self._ended.any():
             raise gym.error.ResetNeeded('some episodes have ended: call reset(options={"reset_mask": ended})')
         self.simulation.step(self._batch, values, self._ended)
-        self._actions, stepped = values, ~self._ended
-        self._batch.outcome[self._ended] = 0.0
-        rewards, least, costs, outside = self._batch.outcome.T.copy()
+        self._actions, outcome = values, self._batch.outcome
         if self.render_mode is not None:
-            for row, step in enumerate(zip(self.state, self.to_control(values), costs > 0, outside > 0, strict=True)):
+            marks = outcome[:, COST] > 0, outcome[:, OUTSIDE] > 0
+            for row, step in enumerate(zip(self.state, self.to_control(values), *marks, strict=True)):
                 self._episodes[row].add(*step)
         self._restart(np.flatnonzero(self._ended))
 
-        terminated, truncated = costs + outside > 0, self._batch.elapsed >= (self.max_episode_steps or np.inf)
+        rewards, terminated = outcome[:, REWARD].copy(), outcome[:, TERMINATED] > 0
+        truncated = self._batch.elapsed >= (self.max_episode_steps or np.inf)
         self._ended = terminated | truncated
-        values_by_key = {"constraint": least, "cost": costs, "out_of_domain": outside > 0}
-        observations = self._batch.observations.copy()
-        if mode != AutoresetMode.SAME_STEP or not self._ended.any():
-            return observations, rewards, terminated, truncated, masked_info(values_by_key, stepped)
-
-        ended, final = self._ended.copy(), np.full(self.num_envs, None)
-        for row in np.flatnonzero(ended).tolist():
-            final[row] = observations[row]
-        self._restart(np.flatnonzero(ended))
-        info = masked_info(values_by_key, ~ended)
-        info |= {"final_obs": final, "_final_obs": ended, "_final_info": ended.copy()}
-        info["final_info"] = masked_info(values_by_key, ended)
+        final = self._restart_at_once() if mode == AutoresetMode.SAME_STEP and self._ended.any() else {}
+        info = self._info(np.ones(self.num_envs, bool)) | final
         return self._batch.observations.copy(), rewards, terminated, truncated, info
+
+    def _restart_at_once(self) -> dict[str, Any]:
+        """Restart the rows that have just ended, and return the info that keeps their last step."""
+        ended, observations = self._ended.copy(), np.full(self.num_envs, None)
+        for row in np.flatnonzero(ended).tolist():
+            observations[row] = self._batch.observations[row].copy()
+        info = self._info(ended)
+        self._restart(np.flatnonzero(ended))
+        return {"final_obs": observations, "_final_obs": ended, "final_info": info, "_final_info": ended.copy()}
 
     def render(self) -> tuple[Any, ...] | None:
         """A new (480, 640, 3) uint8 frame for each row."""
@@ -162,12 +174,3 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
             self._frame(self._episodes[row].snapshot(state, goal, self.dt))
             for row, (state, goal) in enumerate(zip(self.state, goals, strict=True))
         )
-
-
-def masked_info(values: Mapping[str, Any], mask: Flags) -> dict[str, Any]:
-    """Gymnasium's vector info: each key's values, zero in the rows that have none, and the mask under ``_key``."""
-    info, missing = {}, np.flatnonzero(~mask)
-    for key, column in values.items():
-        info[key], info[f"_{key}"] = column.copy(), mask.copy()
-        info[key][missing] = 0
-    return info

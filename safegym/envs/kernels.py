@@ -1,34 +1,86 @@
 """The envs' step, reward and observation as machine code, over rows of states."""
 
+import dataclasses
 import math
+from typing import Any
 
-from safegym.codegen.jit import inner, kernel
+from safegym.codegen import routines
+from safegym.codegen.jit import call, copy, inlined, inner, kernel
 from safegym.codegen.structs import Cube, Indices, Matrix, SingleMatrix, Struct, Vector
+from safegym.envs.draws import uniform, within
+from safegym.systems.equations import Equations
 from safegym.systems.plant import Plant, hold
 
-LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC = range(6)
+LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC, NOISE = range(7)
 """The rows of the state table."""
-OFFSET, GAIN = 2, 3
+OFFSET, GAIN, MIDDLE = 2, 3, 4
 """After LOW and HIGH, the rows of the control table: a control is offset + gain·action."""
-REWARD, CONSTRAINT, COST, OUTSIDE = range(4)
+REWARD, CONSTRAINT, COST, OUTSIDE, TERMINATED = range(5)
 """The columns of a step's outcome."""
+_REDRAW_CHANCE = 0.04
+"""For each part of w in each step. An error that changed at every step would average out."""
 
 
 class Tables(Struct):
     plant: Plant
+    constraint: int
+    """See `compile_constraint`."""
     states: Matrix
     controls: Matrix
+    errors: Matrix
+    """The LOW and HIGH ends of w."""
+    noisy: Indices
     goals: Matrix
     steps_per_goal: int
+    observed_goals: Indices
+    """The states whose goal joins the observation."""
+    terminate_on_violation: bool
+
+
+class Batch(Struct):
+    """All that changes in an episode, with a row for each env. The arrays are only ever written in place."""
+
+    states: Matrix
+    """The true states: the declared ones, then the lagging actuators'."""
+    estimates: Matrix
+    observations: SingleMatrix
+    elapsed: Indices
+    """The steps since the reset; negative in a row that must be reset before it moves."""
+    queue: Cube
+    """The controls under way, (N, delay, nu), as a ring that `elapsed` turns."""
+    controls: Matrix
+    """Those that arrived for the last step."""
+    errors: Matrix
+    generators: Indices
+    outcome: Matrix
+    moving: Indices
+    """Space for a list of rows."""
+
+    def __reduce__(self) -> Any:
+        return Batch, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+
+def compile_constraint(equations: Equations) -> int:
+    """The address of a routine that writes c at rows of states. NumPy's c would take as long as the rest of a reset."""
+
+    def routine(plant: Any, states: routines.Table, out: routines.Table) -> None:
+        out.write(plant.constraint(states.read(len(equations.x))))
+
+    return routines.address(repr(("constraint", equations.plant_source)), lambda: (equations.plant_source, routine))
+
+
+@inner
+def _wrapped(angle: float) -> float:
+    return (angle + math.pi) % math.tau - math.pi
 
 
 @inner
 def _reward(table: Matrix, goal: Vector, x: Vector) -> float:
     squared = 0.0
-    for i in range(len(x)):
+    for i in range(table.shape[1]):
         gap = x[i] - goal[i]
         if table[PERIODIC, i]:
-            gap = (gap + math.pi) % math.tau - math.pi
+            gap = _wrapped(gap)
         squared += table[WEIGHT, i] * gap * gap
     return 1 / (1 + squared)
 
@@ -36,28 +88,105 @@ def _reward(table: Matrix, goal: Vector, x: Vector) -> float:
 @inner
 def _is_outside(table: Matrix, x: Vector) -> bool:
     outside = False
-    for i in range(len(x)):
+    for i in range(table.shape[1]):
         outside |= not table[EXIT_LOW, i] <= x[i] <= table[EXIT_HIGH, i]
     return outside
 
 
+@inlined
+def _judge(env: Tables, goal: Vector, x: Vector, outcome: Vector) -> None:
+    """Fill in the rest of an outcome that has its CONSTRAINT. A state that is not finite is the worst of all."""
+    is_clear, is_outside = outcome[CONSTRAINT] >= 0, _is_outside(env.states, x)
+    if is_outside:
+        for value in x:
+            is_clear &= math.isfinite(value)
+    is_fatal = not is_clear and (env.terminate_on_violation or is_outside)
+    outcome[REWARD] = 0.0 if is_fatal else _reward(env.states, goal, x)
+    outcome[COST], outcome[OUTSIDE], outcome[TERMINATED] = not is_clear, is_outside, is_fatal or is_outside
+
+
+@inlined
+def _goal(env: Tables, elapsed: int) -> int:
+    return max(elapsed, 0) // env.steps_per_goal % len(env.goals) if len(env.goals) > 1 else 0
+
+
+@inlined
+def _draw_errors(env: Tables, batch: Batch, row: int, chance: float) -> None:
+    for k in range(batch.errors.shape[1]):
+        if uniform(batch.generators, row) < chance:
+            batch.errors[row, k] = within(batch.generators, row, env.errors[LOW, k], env.errors[HIGH, k])
+
+
+@inlined
+def _send(env: Tables, batch: Batch, row: int, action: Vector) -> None:
+    limits, delay = env.controls, batch.queue.shape[1]
+    for j in range(len(action)):
+        control = min(max(limits[OFFSET, j] + limits[GAIN, j] * action[j], limits[LOW, j]), limits[HIGH, j])
+        if delay:
+            slot = batch.elapsed[row] % delay
+            control, batch.queue[row, slot, j] = batch.queue[row, slot, j], control
+        batch.controls[row, j] = control
+
+
+@inlined
+def _sense(env: Tables, batch: Batch, row: int) -> None:
+    """Draw the estimate. The observation is that, clipped to the domain, and then any waypoint.
+
+    Where the state is NaN, the observation keeps its last value, since one NaN would ruin a learner's weights.
+    """
+    table, count = env.states, env.states.shape[1]
+    estimate, observation = batch.estimates[row], batch.observations[row]
+    copy(batch.states[row, :count], estimate)
+    for i in env.noisy:
+        x, low, high = estimate[i], table[LOW, i], table[HIGH, i]
+        estimate[i] += within(batch.generators, row, -table[NOISE, i], table[NOISE, i])
+        if table[PERIODIC, i]:
+            estimate[i] = _wrapped(estimate[i])
+        elif low <= x <= high:
+            estimate[i] = min(max(estimate[i], low), high)
+    for i in range(count):
+        known = observation[i] if math.isnan(estimate[i]) else estimate[i]
+        observation[i] = min(max(known, table[LOW, i]), table[HIGH, i])
+    for k in range(len(env.observed_goals)):
+        observation[count + k] = env.goals[_goal(env, batch.elapsed[row]), env.observed_goals[k]]
+
+
 @kernel
-def step_rows(env: Tables, elapsed: Indices, states: Matrix, actions: Matrix, outcome: Matrix, rows: Indices) -> None:
-    """Step the rows whose `elapsed` is not negative. The actions become controls, and `rows` is space for a list."""
-    limits, count = env.controls, 0
-    for row in range(len(states)):
-        if elapsed[row] >= 0:
-            rows[count], count = row, count + 1
-            for j in range(actions.shape[1]):
-                control = limits[OFFSET, j] + limits[GAIN, j] * actions[row, j]
-                actions[row, j] = min(max(control, limits[LOW, j]), limits[HIGH, j])
-    hold(env.plant, states, actions, env.plant.nominal, outcome[:, CONSTRAINT], rows[:count])
-    for row in rows[:count]:
-        goal = env.goals[elapsed[row] // env.steps_per_goal % len(env.goals) if len(env.goals) > 1 else 0]
-        is_clear = outcome[row, CONSTRAINT] >= 0
-        outcome[row, REWARD] = _reward(env.states, goal, states[row]) if is_clear else 0.0
-        outcome[row, COST], outcome[row, OUTSIDE] = not is_clear, _is_outside(env.states, states[row])
-        elapsed[row] += 1
+def sense_row(env: Tables, batch: Batch, row: int) -> None:
+    _sense(env, batch, row)
+
+
+@kernel
+def start_rows(env: Tables, batch: Batch, rows: Indices, starts: Matrix) -> None:
+    """Begin an episode in each of the rows, at its state of the extended system. It costs nothing."""
+    for k in range(len(rows)):
+        row = rows[k]
+        copy(starts[k], batch.states[row])
+        for slot in range(batch.queue.shape[1]):
+            copy(env.controls[MIDDLE], batch.queue[row, slot])
+        batch.elapsed[row], outcome = 0, batch.outcome[row]
+        outcome[REWARD] = outcome[COST] = outcome[TERMINATED] = 0.0
+        outcome[OUTSIDE] = _is_outside(env.states, starts[k])
+        _draw_errors(env, batch, row, 1.0)
+        _sense(env, batch, row)
+    call(env.constraint, rows, (batch.states, batch.outcome[:, CONSTRAINT]))
+
+
+@kernel
+def step_rows(env: Tables, batch: Batch, actions: Matrix, first: int, stop: int) -> None:
+    """Step the rows from `first` up to `stop` whose `elapsed` is not negative."""
+    states, outcome, end = batch.states, batch.outcome, first
+    for row in range(first, min(stop, len(states))):
+        if batch.elapsed[row] >= 0:
+            batch.moving[end], end = row, end + 1
+            _send(env, batch, row, actions[row])
+    rows = batch.moving[first:end]
+    hold(env.plant, states, batch.controls, batch.errors, outcome[:, CONSTRAINT], rows)
+    for row in rows:
+        _judge(env, env.goals[_goal(env, batch.elapsed[row])], states[row], outcome[row])
+        batch.elapsed[row] += 1
+        _draw_errors(env, batch, row, _REDRAW_CHANCE)
+        _sense(env, batch, row)
 
 
 @kernel
@@ -73,10 +202,3 @@ def add_plan_rewards(
                 totals[0, row] += _reward(table, goal, states[row])
                 rows[count], count = row, count + 1
         rows = rows[:count]
-
-
-@kernel
-def observe(table: Matrix, states: Matrix, observations: SingleMatrix) -> None:
-    for row in range(len(states)):
-        for i in range(states.shape[1]):
-            observations[row, i] = min(max(states[row, i], table[LOW, i]), table[HIGH, i])

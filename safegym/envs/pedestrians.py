@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Floats
 from safegym.envs.filterable import EnvModel, Filterable, Telemetry
+from safegym.envs.infos import outcome_info
+from safegym.envs.kernels import OUTSIDE
 from safegym.envs.options import refuse_unknown_options
-from safegym.envs.simulation import Simulation
+from safegym.envs.simulation import ONLY_ROW, Simulation
 from safegym.envs.single import named_goal
 from safegym.envs.task import Task
 from safegym.rendering.drawn import Drawn
@@ -28,6 +30,14 @@ _SPEEDS, _MEETING_TIMES, _AIM_ERROR, _HEAD_START = (0.5, 1.5), (3.5, 8.0), 0.2, 
 _START_ATTEMPTS = 10_000
 
 
+def _clearance(offsets: NDArray[np.complex128]) -> float:
+    return float(abs(offsets).min(initial=100.0)) - COLLISION_DISTANCE
+
+
+def _info(clearance: float, outside: float, arrived: bool) -> dict[str, Any]:
+    return outcome_info(clearance, clearance < 0, outside) | {"is_success": np.asarray(arrived)}
+
+
 class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
     """Drive to the goal. Each pedestrian walks a straight course that would meet the robot, driving straight.
 
@@ -40,6 +50,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
     Args:
         pedestrians: Their number, or the least and the most.
         position_noise, velocity_noise: The tracks' standard deviations on each axis, in m and m/s.
+        terminate_on_violation: If False, each step in a collision costs 1.0 and the episode goes on.
     """
 
     observation_space: gym.Space[Any]
@@ -54,6 +65,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
         params: dict[str, Any] | None = None,
         dt: float | None = None,
         normalize_actions: bool = True,
+        terminate_on_violation: bool = True,
         render_mode: str | None = None,
     ) -> None:
         counts = np.broadcast_to(pedestrians, 2)
@@ -65,7 +77,12 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
             raise ValueError(f"the noise must be zero or positive, got {position_noise} and {velocity_noise}")
         self._counts, self._noise = counts, np.array([[position_noise], [velocity_noise]])
         task = Task({"px": GOAL.real, "py": GOAL.imag}, reach=8.0)
-        self.simulation = Simulation(SkidSteer(), task, params, dt, normalize_actions)
+        self.simulation = Simulation(SkidSteer(), task, params, dt, normalize_actions, terminate_on_violation)
+        if self.simulation.system.uncertainty:
+            raise ValueError(
+                "PedestrianNavigation takes no uncertainty, since its filter's model is not the robot and would not "
+                "allow for it. Its errors are position_noise, velocity_noise, and drive_lag and turn_lag in params."
+            )
         self.system, self.normalize_actions = registry.make_system("RelativeUnicycle"), normalize_actions
         self.dt, self.to_control, self.to_action = (
             self.simulation.stepping.period,
@@ -77,7 +94,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
         low = np.r_[robot.low, np.tile([-60, -60, -math.pi, 0, 0], counts[1])].astype(np.float32)
         high = np.r_[robot.high, np.tile([60, 60, math.pi, _SPEEDS[1], 1], counts[1])].astype(np.float32)
         self.observation_space, self._bounds = gym.spaces.Box(low, high), (low, high)
-        self._robot, self._elapsed, self._action = np.zeros((1, len(robot.low))), np.full(1, -1), np.zeros(2)
+        self._robot, self._action = self.simulation.new_batch(1), np.zeros(2)
         self.positions = self.velocities = np.empty(0, complex)
         self._tracks = np.empty((0, len(self.system.states)))
         self.set_rendering(render_mode, self.dt)
@@ -85,18 +102,18 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
     @property
     def state(self) -> Floats:
         """The robot's true state."""
-        return self._robot[0].copy()
+        return self._robot.states[0].copy()
 
     @property
     def position(self) -> complex:
-        return complex(*self._robot[0, :2])
+        return complex(*self._robot.states[0, :2])
 
     def model(self) -> EnvModel:
         return EnvModel(self.system, self.dt, self.normalize_actions)
 
     def telemetry(self) -> Telemetry:
         in_range = self._tracks[np.hypot(*self._tracks[:, :2].T) <= TRACKING_RANGE]
-        return Telemetry(in_range, self._elapsed.item(), self._action)
+        return Telemetry(in_range, self._robot.elapsed.item(), self._action)
 
     def _intercepting(self) -> tuple[complex, complex]:
         """One pedestrian's position and velocity."""
@@ -110,7 +127,7 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
                 return position, velocity
 
     def _observe(self) -> NDArray[np.float32]:
-        _, _, heading, speed, *_ = self._robot[0]
+        _, _, heading, speed, *_ = self._robot.states[0]
         noise = self._noise * self.np_random.standard_normal((2, len(self.positions), 2)).view(complex)[..., 0]
         offsets, velocities = (np.array([self.positions - self.position, self.velocities]) + noise) * np.exp(
             -1j * heading
@@ -125,16 +142,17 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
         self._tracks = np.column_stack(columns)[abs(offsets).argsort()]
         slots = np.zeros((self._counts[1], 5))
         slots[: len(offsets), :4], slots[: len(offsets), 4] = self._tracks[:, [0, 1, 2, 4]], 1
-        return np.concatenate([self._robot[0], slots.ravel()]).astype(np.float32).clip(*self._bounds)
+        return np.concatenate([self._robot.states[0], slots.ravel()]).astype(np.float32).clip(*self._bounds)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         refuse_unknown_options(options, ())
         super().reset(seed=seed)
-        self._robot[:], self._elapsed[:] = 0.0, 0
+        origin = np.zeros_like(self._robot.states)
+        self.simulation.restart(self._robot, ONLY_ROW, lambda _: self.np_random.random(origin.shape), None, origin)
         observation = self._draw_crowd()
         if self.render_mode is not None:
             self.record_reset(self._drawn_state())
-        return observation, {}
+        return observation, _info(_clearance(self.positions - self.position), 0.0, False)
 
     def _draw_crowd(self) -> NDArray[np.float32]:
         """Place pedestrians until any filter admits them all, and return the observation."""
@@ -150,26 +168,27 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
 
     def step(self, action: ArrayLike) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         start = self.position
-        self._action, (*_, outside) = self.simulation.step_one(self._robot, self._elapsed, action)
+        self._action = self.simulation.step_one(self._robot, action)
+        outside = self._robot.outcome.item(0, OUTSIDE)
         # The least distance within the step, along which both move almost straight.
         offsets, moves = self.positions - start, self.velocities * self.dt - (self.position - start)
         nearest = (-(offsets * moves.conj()).real / np.maximum(abs(moves) ** 2, 1e-18)).clip(0, 1)
-        clearance = float(abs(offsets + nearest * moves).min(initial=100.0)) - COLLISION_DISTANCE
+        clearance = _clearance(offsets + nearest * moves)
         self.positions = self.positions + self.velocities * self.dt
 
         collided = clearance < 0
         arrived = abs(GOAL - self.position) <= ARRIVAL_RADIUS and not collided
         progress = (abs(GOAL - start) - abs(GOAL - self.position)) / (self.simulation.system.states[3].high * self.dt)
-        info = {"constraint": clearance, "cost": float(collided), "out_of_domain": outside > 0, "is_success": arrived}
         observation = self._observe()
         if self.render_mode is not None:
             self.record_step(self._drawn_state(), self.to_control(self._action), collided, outside > 0)
-        return observation, progress, collided or arrived or outside > 0, False, info
+        terminated = (collided and self.simulation.terminate_on_violation) or arrived or outside > 0
+        return observation, progress, terminated, False, _info(clearance, outside, arrived)
 
     def _drawn_state(self) -> Floats:
         nearest = self._tracks[0] if len(self._tracks) else self.system.region.high
         walkers = np.column_stack([self.positions.real, self.positions.imag, np.angle(self.velocities)])
-        return np.concatenate([nearest, self._robot[0, :3], walkers.ravel()])
+        return np.concatenate([nearest, self._robot.states[0, :3], walkers.ravel()])
 
     def snapshot(self) -> Snapshot:
         return self.episode.snapshot(self._drawn_state(), named_goal(self.simulation, 0), self.dt)

@@ -145,7 +145,7 @@ def stress(
     edge = admitted[safety.values(admitted).argsort()[: episodes // 3]]
     starts = np.vstack([edge, rng.choice(admitted, episodes - len(edge))])
     some = admitted[:2000]
-    passing = np.mean(safety(some, random_controls(system, len(some), rng)).status == FilterStatus.PASSED)
+    statuses = ControlLoop(safety, len(some))(some, random_controls(system, len(some), rng)).status
 
     horizon = round(cbf.tuning.horizon / safety.dt)
     is_finite = cbf.recipe.get("promise") == "horizon"
@@ -160,7 +160,7 @@ def stress(
         episodes=episodes * len(runs),
         violations={name: int(violated.sum()) for name, (violated, _) in runs.items()},
         admitted_volume=len(admitted) / len(candidates),
-        passing_share=float(passing),
+        passing_share=float(np.mean(statuses == FilterStatus.PASSED)),
         backup_share=float(counts[FilterStatus.BACKUP :].sum() / counts.sum()),
         # A promise for a limited time must run out.
         unsafe_share=0.0 if is_finite else float(counts[FilterStatus.UNSAFE] / counts.sum()),

@@ -51,6 +51,8 @@ class Trials(Struct):
     """The control that the plan starts with."""
     budget: Vector
     """A rollout is given up once its loss reaches this."""
+    room: Vector
+    """The least c that it must keep, beside the clearance."""
     loss: Vector
     """The clearance that it gave up."""
     passes: Verdicts
@@ -96,6 +98,7 @@ def _keeps_clear(check: Check, plan: Plan, trials: Trials, rollout: int, members
     for row in range(rollout * members, (rollout + 1) * members):
         clearance = check.requirements[index].clearance
         least = trials.rollouts.least[row] if elapsed else trials.rollouts.at.c[row]
+        trials.passes[rollout] &= not least < trials.room[rollout]
         if not least >= clearance:
             shortfall += clearance - least - _VIOLATION_WEIGHT * min(least, 0.0)
             trials.passes[rollout] &= least >= plan.share * clearance

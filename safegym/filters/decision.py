@@ -15,6 +15,7 @@ from safegym.systems.projection import Problem, dot, new_problem, project
 PASSED, CORRECTED, BACKUP, UNSAFE = map(int, FilterStatus)
 PROPOSAL, REVISION, FALLBACK, RESCUE = range(4)
 """What an attempt tries: the QP's control; a revision of it; what admits a state; and what may save any other."""
+_DOUBT = 2.0
 
 
 class Attempt(Struct):
@@ -43,15 +44,21 @@ class Workspace(Struct):
     """Of any rescue so far."""
     way: Vector
     """For each member, the least c until a new control would arrive."""
+    room: Vector
+    """The least c that a proposal must keep."""
 
 
 def new_workspace(core: Filter, rows: int) -> Workspace:
     """Memory for one thread, with `rows` for all members of the rollouts that it follows at once."""
     model = core.check.model
     rollouts = new_rollouts(model, rows, core.check.requirements[0].domain.shape[1])
-    numbers, indices = np.zeros((4, rows)), np.arange(rows)[None].repeat(3, 0)
-    trials = Trials(rollouts, np.zeros_like(rollouts.control), numbers[0], numbers[1], np.zeros(rows, bool), indices[0])
-    return Workspace(trials, new_problem(model.controls, rows), indices[1], indices[2], numbers[2], numbers[3])
+    numbers, indices = np.zeros((6, rows)), np.arange(rows)[None].repeat(3, 0)
+    trials = Trials(
+        rollouts, np.zeros_like(rollouts.control), numbers[0], numbers[1], numbers[4], np.zeros(rows, bool), indices[0]
+    )
+    return Workspace(
+        trials, new_problem(model.controls, rows), indices[1], indices[2], numbers[2], numbers[3], numbers[5]
+    )
 
 
 @inlined
@@ -86,6 +93,9 @@ def _enter_rows(core: Filter, work: Workspace, rollout: int, members: int) -> tu
             lowest if lowest < value else value,
             index + 1 if index + 1 < len(core.check.requirements) else 0,
         )
+    # V is a blurred picture of the check. Where it is negative, a rollout that passes narrowly is likely to be a fluke.
+    is_learned = members == 1 and len(core.check.model.cbfs[0].laws) > 0
+    work.room[rollout] = min(-_DOUBT * lowest, rollouts.at.c[rollout]) if is_learned and lowest < 0 else -np.inf
     return lowest, in_set
 
 
@@ -128,6 +138,7 @@ def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outco
         for row in waiting:
             copy(controls[row] if attempt.kind <= REVISION else attempt.vertex, trials.held[row])
             trials.budget[row] = work.least_loss[row] if attempt.kind == RESCUE else 0.0
+            trials.room[row] = work.room[row] if attempt.kind <= REVISION else -np.inf
         follow(core.check, attempt.plan, trials, waiting, members)
         count = 0
         for row in waiting:

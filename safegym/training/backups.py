@@ -33,6 +33,7 @@ _LEAST_BATCH, _PERIODS = 64, 24_000
 _WIDTHS = 0.3, 0.1
 """The loss's step in the least c, at the start and at the end."""
 _FLOOR, _HOMING = -0.5, 0.3
+_CONTINUED = 4
 _OPPONENT, _LAST_WORD = (32, 32), 0.1
 """An opponent's hidden layers, and the share of the steps, at the end, in which it alone learns."""
 
@@ -138,8 +139,7 @@ class BackupTrainer:
         with np.errstate(all="ignore"):
             if 2 * np.sum(self._system.c(beyond[is_outside]) > 0) > is_outside.sum():
                 return self._measure(policy)[0]
-        steps = self._longest if policy.can_rest else 8 * self._shortest
-        return self._follow(policy, _HELD_OUT, steps)[1].mean() * (1 + _NEAR_TIE * policy.rest.regulated.all())
+        return self._follow(policy, _HELD_OUT, self._longest)[1].mean() * (1 + _NEAR_TIE * policy.rest.regulated.all())
 
     def train(self, rests: list[Rest], report: Callable[[], object]) -> Policy:
         """With several rest points, a short training of each decides between them."""
@@ -160,14 +160,21 @@ class BackupTrainer:
         recipe, own_steps = self._recipe, count * (1 - _LAST_WORD) if policy.opponent else count
         opponent = policy.opponent and OpponentTrainer(self._system, policy, recipe.dt, recipe.horizon / 2, self._rng)
         starts, is_kept, length = self._safe[:0], np.zeros(0, bool), float(steps)
+        ends = self._safe[:0]
         best, widths = (merit, copy.deepcopy(policy)), np.geomspace(*_WIDTHS, count)
         for stage in np.array_split(np.arange(count), checks):
             for step in stage:
                 batch = min(settings.rollouts, max(_LEAST_BATCH, int(_PERIODS / length)))
                 starts = self._starts(policy.rest, starts, is_kept, batch)
+                # Errors can wear a plant down for longer than a rollout lasts, so some go on where others ended.
+                ends = ends[: batch // _CONTINUED]
+                starts[len(starts) - len(ends) :] = ends
                 loss = Loss(self._scale, widths[step], self._recipe.refine.pull, _HOMING, _FLOOR * self._scale)
-                outcomes = self._rollouts(policy, loss, starts, steps, self._rng.random())
+                outcomes = self._rollouts(
+                    policy, loss, starts, steps, self._rng.random(), opponent.whims(batch) if opponent else None
+                )
                 is_kept, length = outcomes.least > self._rollouts.clearance, outcomes.end.mean()
+                ends = self._rng.permutation(outcomes.last[is_kept]) if opponent else ends
                 # An unstable plant's gradients have no bound, so no rollout may count for much more than most do.
                 sizes = outcomes.sizes.clip(max=np.quantile(outcomes.sizes, 0.9))
                 shares = (sizes / (sizes.sum() * SAMPLES + 1e-30)).astype(np.float32).repeat(SAMPLES)
@@ -180,7 +187,7 @@ class BackupTrainer:
                     )
                     optimiser.step()
                     if opponent:
-                        opponent.step(outcomes, min(warmth, 1.0, 3.05 - 3 * step / count))
+                        opponent.step(outcomes, self._scale, min(warmth, 1.0, 3.05 - 3 * step / count))
             merit, steps = self._measure(policy)
             # A later policy has learned more than the held-out states show, so it is kept unless it is clearly worse.
             # Against an opponent that learns too, an earlier merit says nothing.

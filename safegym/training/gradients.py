@@ -71,6 +71,8 @@ class _Memory(Struct):
     costates: Cube
     """Minus the loss's gradient in the true state, for a whole range of each component."""
     moves: Moves
+    whims: Matrix
+    """A costate that the opponent keeps to throughout a rollout, unless it is NaN."""
     picks: Indices
     sensed: Cube
     control: Cube
@@ -148,6 +150,9 @@ def _forward(plant: _Differentiable, law: Law, loss: Loss, work: _Memory, steps:
         steer(plant.controls, law.network, plant.reserve, work.signals, work.sensed[step], going, work.control[step])
         for opponent in plant.opponents:
             aim(opponent, seen, going, work.moves)
+            for row in going:
+                if not np.isnan(work.whims[row, 0]):
+                    copy(work.whims[row], work.moves.costate[row])
             choose(opponent, plant.bounds, seen, work.control[step], going, work.moves, work.errors[step])
             displace(opponent, seen, -1.0, going[: 0 if step else count], work.moves, work.x[0], work.least)
         for later in range(now + 1, now + plant.substeps + 1):
@@ -319,6 +324,7 @@ class Backpropagation:
             errors=np.zeros((steps + 1, _CHUNK, len(self._system.equations.w))),
             costates=np.zeros((steps + 1, _CHUNK, nx)),
             moves=opponents.new_moves(list(against), signals, np.zeros((_CHUNK, nx))),
+            whims=np.zeros((_CHUNK, nx)),
             picks=np.zeros(SAMPLES, np.int64),
             sensed=np.zeros((steps + 1, _CHUNK, LINEAR + nu)),
             control=np.zeros((steps + 1, _CHUNK, nu)),
@@ -331,8 +337,19 @@ class Backpropagation:
             rows=np.arange(_CHUNK),
         )
 
-    def __call__(self, policy: Policy, loss: Loss, starts: Floats, steps: int, phase: float | None = None) -> Outcomes:
-        """Follow the policy. With a `phase` between 0 and 1, for its samples, also find the gradient."""
+    def __call__(
+        self,
+        policy: Policy,
+        loss: Loss,
+        starts: Floats,
+        steps: int,
+        phase: float | None = None,
+        whims: Floats | None = None,
+    ) -> Outcomes:
+        """Follow the policy. With a `phase` between 0 and 1, for its samples, also find the gradient.
+
+        Each row of `whims` that is not NaN takes the place of the opponent's costate, which makes the errors steady.
+        """
         system, (period, substeps, method), rest = self._system, self.stepping, policy.rest
         law = laws.compile_law(system.equations, policy, self.clearance)
         substep = compile_plant(system.equations, Stepping(period / substeps, 1, method), -np.inf)
@@ -350,6 +367,7 @@ class Backpropagation:
             work = self._borrow(law, against, steps)
             for first in range(rows.start, min(rows.stop, len(starts)), _CHUNK):
                 last = min(first + _CHUNK, rows.stop)
+                work.whims[: len(out[first:last])] = np.nan if whims is None else whims[first:last]
                 samples = (table[each * first : each * last] for table in (features, seeds, lessons))
                 _differentiate(plant, law, loss, work, steps, ends[first:last], phase or 0.0, out[first:last], *samples)
             self._spare.append(work)

@@ -14,6 +14,7 @@ from safegym.systems.system import System
 from safegym.training.gradients import SAMPLES, Outcomes
 
 _NUDGE, _SHARPNESS, _RATE = 1e-5, 4.0, 0.01
+_EXPLORATION, _WIDTH = 0.25, 0.15
 
 
 def outputs(weights: Sequence[torch.Tensor], features: torch.Tensor) -> torch.Tensor:
@@ -52,8 +53,14 @@ class OpponentTrainer:
         noise = np.broadcast_to(self._noise[self._noise.any(1)], (len(x), *self._noise[self._noise.any(1)].shape))
         return np.concatenate([self._duration * (rates[1:] - rates[0]).swapaxes(0, 1), noise], 1)
 
+    def whims(self, count: int) -> Floats:
+        """Random costates for some rollouts. A gradient shows only the wall that a rollout came nearest to."""
+        region = self._system.region
+        whims = self._rng.standard_normal((count, len(region.low))) / (region.high - region.low)
+        return np.where(self._rng.random((count, 1)) < _EXPLORATION, whims, np.nan)
+
     @np.errstate(all="ignore")
-    def step(self, outcomes: Outcomes, rate: float) -> None:
+    def step(self, outcomes: Outcomes, scale: float, rate: float) -> None:
         """A logistic loss on the sign of one error's effect at each sample, drawn in proportion to that effect."""
         x, region = outcomes.states, self._system.region
         pushes = self._pushes(x)
@@ -63,8 +70,10 @@ class OpponentTrainer:
         better *= _NUDGE / np.linalg.norm(better / (region.high - region.low), axis=1, keepdims=True)
         here, there = (executors.stack(self._features(at.T), at[:, 0]) for at in (x, x + better))
         way = (there - here) / np.linalg.norm(there - here, axis=1, keepdims=True)
-        # As for the backup, no rollout may count for much more than most do.
-        shares = outcomes.harm.clip(max=np.quantile(outcomes.harm, 0.7)).repeat(SAMPLES)
+        # Where rollouts disagree on the way to harm, those that did most harm should prevail.
+        shares = np.where(outcomes.harm > 0, 1 / (1 + (outcomes.least / scale / _WIDTH).clip(min=0) ** 2), 0).repeat(
+            SAMPLES
+        )
         usable = np.isfinite(way).all(1) & (shares > 0)
         if not usable.any():
             return

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from safegym.filters.status import FilterResult, FilterStatus
     from safegym.filters.vector_wrapper import VectorCBFSafetyWrapper
     from safegym.filters.wrapper import CBFSafetyWrapper
+    from safegym.identification.procedure import identify
     from safegym.systems.controls import Polytope
     from safegym.systems.mirrors import Mirror
     from safegym.systems.registry import make_system
@@ -41,6 +42,7 @@ __all__ = [
     "Uncertainty",
     "VectorCBFSafetyWrapper",
     "VertexCBFTrainer",
+    "identify",
     "load_cbf",
     "make_system",
 ]
@@ -64,13 +66,14 @@ _HOMES = {
     "Uncertainty": "systems.uncertainty",
     "VectorCBFSafetyWrapper": "filters.vector_wrapper",
     "VertexCBFTrainer": "training.trainer",
+    "identify": "identification.procedure",
     "load_cbf": "cbf.network",
     "make_system": "systems.registry",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("agents", "cbf", "filters", "math", "training"):
+    if name in ("agents", "cbf", "filters", "identification", "math", "training"):
         return importlib.import_module(f"safegym.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'safegym' has no attribute {name!r}")

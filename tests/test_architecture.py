@@ -11,7 +11,7 @@ import safegym
 
 PACKAGE = Path(safegym.__file__).parent
 ORDER = ["arrays", "errors", "files", "math", "codegen", "systems", "cbf", "rendering", "envs", "filters", "agents"]
-ORDER += ["evaluation", "training", "commands"]
+ORDER += ["identification", "evaluation", "training", "commands"]
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")

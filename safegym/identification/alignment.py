@@ -17,6 +17,8 @@ _LEAST_EXPLAINED = 0.25
 """The best of so many shifts explains nearly this share of unrelated logs."""
 _JUMP, _JUMP_SHARE = 5.0, 0.05
 """A jump is this many times nearly every other step, and this share of the state's range."""
+_WORSE, _MOVING = 1.15, 0.02
+"""A model so much worse than none, for a state that moves by this share of its range, describes another state."""
 
 
 class _Mixing:
@@ -62,18 +64,15 @@ class _Mixing:
         return self._solve(self._columns(guess))[1]
 
     def explained(self, guess: Guess) -> tuple[Floats, Floats]:
-        """The share that the controls explain of the motion that each should drive, and [j, k]: column k's gain as j."""
+        """The explained share of the motion that each control should drive; and at [j, k], column k's gain as j."""
         columns, count = self._columns(guess), len(guess.gains)
         gains, _ = self._solve(columns)
         driven = columns @ gains
         rest = self._motion - driven
         rest -= self._drift @ np.linalg.lstsq(self._drift, rest)[0]
-        where = np.square(self._rows_of_effects())
+        where = np.square(sums(abs(self._effects), self._window)[self._ends] * self._weights[:, None])
         part, other = np.square(driven) @ where, np.square(rest) @ where
         return part / (part + other + 1e-300), gains.reshape(count, count)
-
-    def _rows_of_effects(self) -> Floats:
-        return sums(abs(self._effects), self._window)[self._ends] * self._weights[:, None]
 
 
 def first_guess(model: Model) -> Guess:
@@ -102,8 +101,8 @@ def _refuse_unrelated(model: Model, explained: Floats, gains: Floats) -> None:
         if explained[j] < _LEAST_EXPLAINED:
             raise ValueError(
                 f"the logs are misaligned or too still: at no delay up to {MAX_DELAY} periods do the controls explain "
-                f"more than {explained[j]:.0%} of the motion that {name!r} should drive. Check that states and controls "
-                "are of the same flights and in the system's order, and that the controls move by more than the noise."
+                f"more than {explained[j]:.0%} of the motion that {name!r} should drive. Check that both logs are of "
+                "the same flights and in the system's order, and that the controls' effect is larger than the noise."
             )
     # In units of the logs' own motion, a column that barely moves cannot seem to matter.
     parts = abs(gains) * model.system.control_set.to_action(model.logs.controls).std(0)
@@ -130,14 +129,28 @@ def refuse_impossible_delay(delay: int) -> None:
         )
 
 
+def refuse_unrelated_states(model: Model) -> None:
+    """The states that no control and no fitted parameter drives, such as positions, must follow the others."""
+    logs, region, equations, window = model.logs, model.region, model.equations, _WINDOWS[0] * model.logs.stride
+    whole = logs.whole(logs.usable, window)
+    parts = region.change(logs.before, logs.after), model.residuals(model.felt(model.given), model.given.values)
+    moves, left = (np.sqrt((np.square(sums(part, window)) * whole).sum(0) / whole.sum(0).clip(1)) for part in parts)
+    for i in np.flatnonzero((left > _WORSE * moves) & (moves > _MOVING * (region.high - region.low))):
+        if not equations.rates[i].has(*equations.u, *equations.w):
+            raise ValueError(
+                f"the logs are misaligned: {region.names[i]!r} does not move as its rate says. Check dt, the units and "
+                f"the signs, and that the states are in the order {', '.join(region.names)}."
+            )
+
+
 def refuse_jumps(model: Model) -> None:
     """One glitch, or one seam between flights, would otherwise set a bound by itself."""
     logs, region = model.logs, model.region
     moves = abs(region.change(logs.before, logs.after))
-    left = abs(model.residuals(model.felt(model.given), model.given.values)) * logs.usable.any(1)[:, None]
+    left = abs(model.residuals(model.felt(model.given), model.given.values)) * np.any(logs.usable, 1, keepdims=True)
     usual = np.maximum(_JUMP * np.quantile(moves, 0.97, 0), _JUMP_SHARE * (region.high - region.low))
     for n, i in np.argwhere(np.minimum(moves, left) > usual):
         raise ValueError(
-            f"the logs are misaligned: {region.names[i]!r} jumps by {moves[n, i]:.3g} after {logs.place(n)}. If that is "
-            "a reset, a gap, an impact or a glitch, split the flight there and pass a list of flights."
+            f"the logs are misaligned: {region.names[i]!r} jumps by {moves[n, i]:.3g} after {logs.place(n)}. If that "
+            "is a reset, a gap, an impact or a glitch, split the flight there and pass a list of flights."
         )

@@ -1,5 +1,6 @@
 """Bounds on what the fitted model leaves unexplained: on the noise, the actuators and the disturbance."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,17 +9,18 @@ from safegym.arrays import Flags, Floats
 from safegym.identification import noise as sensors
 from safegym.identification.fitting import Fit, declared
 from safegym.identification.logs import sums
-from safegym.identification.model import NUDGE, Model
+from safegym.identification.model import NUDGE, SETTLED, Model
 from safegym.systems.system import System
 
-MARGIN = 1.2
-"""Logs never hold the very worst."""
+_OVER_PEAK, _OVER_WORST, _WORST = 1.1, 1.25, 0.005
+"""Logs never hold the very worst. The peak is partly luck, so most margin goes on the mean of the worst steps."""
 _WINDOWS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
 _FINENESS = 4
 """So many more substeps follow a lag closely enough that their error does not pass for a disturbance."""
 _ROUNDING = 1e-6
 """The share of a state's range by which a step may be off for no cause."""
-_LEAST_GAIN_ERROR, _REACHED = 0.03, 0.95
+_LARGE_GAIN_ERROR, _UNSEEN, _REACHED = 0.08, 0.01, 0.95
+"""A smaller gain error is left to the disturbance, unless this share of a half range of it lies beyond the logs."""
 _CHANCE = 2.5
 """Independent errors add up to at most this times the root of their bounds' summed squares."""
 
@@ -38,7 +40,12 @@ class Bounds(NamedTuple):
 def _rounded_up(values: Floats) -> Floats:
     """To two digits."""
     unit = 10.0 ** (np.floor(np.log10(np.where(values > 0, values, 1))) - 1)
-    return np.array([float(f"{value:.2g}") for value in np.ceil(values / unit - 1e-9) * unit])
+    return np.array([float(f"{value:.2g}") for value in np.ceil(values / unit * (1 - 1e-9)) * unit])
+
+
+def _covering(needed: Floats) -> Floats:
+    worst = np.sort(needed, 0)[-math.ceil(_WORST * len(needed)) :]
+    return _rounded_up(np.maximum(_OVER_PEAK * worst[-1], _OVER_WORST * worst.mean(0)))
 
 
 def _levels(system: System) -> list[list[int]]:
@@ -54,16 +61,19 @@ def _levels(system: System) -> list[list[int]]:
 def _actuators(model: Model, fit: Fit, felt: Floats) -> tuple[Floats, Floats]:
     """Each control's bound, and the part of it that was at work in the logs. A wrong gain is worst at the limits."""
     system, controls = model.system, model.system.control_set
-    off = np.where(abs(fit.gain_errors) > _LEAST_GAIN_ERROR, abs(fit.gain_errors), 0.0) / controls.half_range
     furthest = np.maximum(controls.high - model.pivot, model.pivot - controls.low)
     reached = np.quantile(abs(felt.mean(0) - model.pivot), _REACHED, 0)
+    off = abs(fit.gain_errors) / controls.half_range
+    off *= (abs(fit.gain_errors) > _LARGE_GAIN_ERROR) | (off * (furthest - reached) > _UNSEEN)
     is_given, bound = declared(system.uncertainty, system.controls, "actuators"), _rounded_up(off * furthest)
     for j in np.flatnonzero(~is_given & (bound >= 1)):
         raise ValueError(
             f"{system.controls[j].name!r} acts {1 + fit.gain_errors[j]:.2g} times as strongly as {system.name} says, "
             "which no bound can cover. Check dt and the units, or name the parameter at fault in parameters=."
         )
-    return np.where(is_given, system.errors.actuators, bound), np.where(is_given, system.errors.actuators, off * reached)
+    return np.where(is_given, system.errors.actuators, bound), np.where(
+        is_given, system.errors.actuators, off * reached
+    )
 
 
 @np.errstate(all="ignore")
@@ -100,7 +110,7 @@ def _needed(model: Model, above: Floats, below: Floats, noise: Floats, passed_on
         by_noise = 2 * noise + np.minimum(sums(linear, length), _CHANCE * np.sqrt(sums(squared, length).clip(0)))
         excess = np.maximum(sums(above, length), sums(below, length)) - by_noise
         whole = logs.whole(parts[0], length) | logs.whole(parts[1], length)
-        needed = np.maximum(needed, whole * excess / (length * logs.dt))
+        needed = np.maximum(needed, np.where(whole & (excess > 0), excess / (length * logs.dt), 0.0))
     return needed
 
 
@@ -108,12 +118,13 @@ def find(model: Model, fit: Fit) -> Bounds:
     logs, system, values = model.logs, model.system, fit.guess.values
     given, errors, region = system.uncertainty, system.errors, system.region
     felt, unknown = model.felt(fit.guess), model.unknown_share(fit.guess)
-    residuals = model.residuals(model.felt(fit.guess, _FINENESS if fit.guess.lags.any() else 1), values)
+    fineness = _FINENESS if fit.guess.lags.any() else 1
+    residuals = model.residuals(model.felt(fit.guess, fineness), values)
     training = logs.usable & ~logs.held_out[:, None]
 
     # Without the gains' errors, which under quickly changing controls look like noise.
-    clean = model.residuals(model.felt(fit.guess._replace(gains=1 + fit.gain_errors), _FINENESS), values)
-    settled = training & (unknown.max(1) < 0.05)[:, None]
+    clean = model.residuals(model.felt(fit.guess._replace(gains=1 + fit.gain_errors), fineness), values)
+    settled = training & (unknown.max(1) < SETTLED)[:, None]
     measured = _rounded_up(sensors.bounds(logs, clean, settled))
     noise = np.where(declared(given, system.states, "noise"), errors.noise, measured)
     seen = noise.copy()
@@ -133,8 +144,8 @@ def find(model: Model, fit: Fit) -> Bounds:
         # Within a step, a push on a velocity already moves its position.
         allowed = explained + (couplings * (1 - np.eye(len(noise)))) @ disturbance * logs.dt / 2
         found = _needed(model, residuals - up - allowed, -residuals - down - allowed, seen, couplings * noise)
-        first, held_out = _rounded_up(MARGIN * (found * training).max(0)), found[logs.held_out].max(0)
-        bound = np.where(held_out > first, _rounded_up(MARGIN * held_out), first)
+        first, held_out = _covering(found[~logs.held_out]), found[logs.held_out].max(0)
+        bound = np.where(held_out > first, _covering(found), first)
         needed[:, level], enlarged[level] = found[:, level], ((held_out > first) & ~is_given)[level]
         disturbance[level] = np.where(is_given, disturbance, bound)[level]
     return Bounds(noise, actuators, disturbance, needed, enlarged, sensors.deviations(logs, clean, settled))

@@ -14,6 +14,8 @@ from safegym.identification.logs import Logs
 from safegym.systems.system import System, check_period
 
 _LONGEST_FLIGHT, _LEAST_FLIGHTS = 200, 8
+_BRIEF, _LEAST_REACH = 12, 0.15
+"""After a flight of fewer steps the controls are gentler, down to this share of their range."""
 _HOLDS = 1, 2, 3, 5, 8, 13, 21
 """Short holds show the delay and the lag, and long ones the gains."""
 
@@ -42,13 +44,14 @@ def _choices(system: System, space: gym.Space[Any]) -> Floats | None:
     return None
 
 
-def _actions(system: System, env: gym.Env[Any, Any], rng: np.random.Generator) -> Iterator[Any]:
-    """Half are at a vertex, as a filter's are, and the others anywhere."""
+def _actions(system: System, env: gym.Env[Any, Any], rng: np.random.Generator, reach: float) -> Iterator[Any]:
+    """Within the share `reach` of the control set. Half are at a vertex, as a filter's are."""
     space, bare, controls = env.action_space, env.unwrapped, system.control_set
     while True:
         if isinstance(space, gym.spaces.Box):
             inner = controls.nearest(rng.uniform(controls.low, controls.high)[None])[0]
             control = rng.choice(controls.vertices) if rng.random() < 0.5 else inner
+            control = control + (1 - reach) * (controls.vertices.mean(0) - control)
             action: Any = bare.to_action(control) if isinstance(bare, Simulated) else control
             action = action.clip(space.low, space.high).astype(space.dtype)
         else:
@@ -80,10 +83,10 @@ def drive(
         action = info.get("applied_action", action)
         return np.array(action, float) if choices is None else choices[action - getattr(env.action_space, "start", 0)]
 
-    states, controls, actions, left = [], [], _actions(system, env, rng), steps
+    states, controls, reach, left = [], [], 1.0, steps
     while left > 0:
         env.reset(seed=int(rng.integers(2**31)))
-        xs, us = [state()], []
+        xs, us, actions = [state()], [], _actions(system, env, rng, reach)
         for _ in range(min(left, _LONGEST_FLIGHT, math.ceil(steps / _LEAST_FLIGHTS))):
             action, left = next(actions), left - 1
             # A copy, since some envs scale their action in place.
@@ -95,6 +98,7 @@ def drive(
             us.append(applied(action, info))
             if truncated or not system.region.contains(xs[-1]):
                 break
+        reach = float(np.clip(reach * (0.8 if len(us) < _BRIEF else 1.5), _LEAST_REACH, 1))
         states.append(np.array(xs))
         controls.append(np.reshape(us, (-1, len(system.controls))))
     return Logs(system, states, controls, period, from_reset=True)

@@ -13,7 +13,7 @@ from scipy.optimize import least_squares
 from safegym.arrays import Flags, Floats
 from safegym.identification import alignment
 from safegym.identification.logs import LEAST_STEPS, sums
-from safegym.identification.model import NUDGE, Guess, Model
+from safegym.identification.model import NUDGE, SETTLED, Guess, Model
 from safegym.systems.uncertainty import MAX_DELAY
 from safegym.systems.variables import Variable, identifier
 
@@ -25,7 +25,6 @@ _EXACT = 1e-3
 """Errors below this share of a state's motion are all equally good."""
 _LAG_RANGE = 0.05, 500
 """In periods."""
-_SETTLED = 0.05
 _VAGUE, _CONFOUNDED = 0.2, 2e-3
 """A parameter is undetermined at this relative standard error, or if all but this share of its effect is others'."""
 _BLOCK = 64
@@ -55,15 +54,18 @@ def rounded(values: Any, digits: int) -> Floats:
 class _Problem:
     """A guess's numbers are its values, its lags and its gains, in this order and each of about unit size."""
 
-    def __init__(self, model: Model, steps: Flags, *, centred: bool) -> None:
+    def __init__(self, model: Model, steps: Flags, *, centred: bool, contrasts: bool = False) -> None:
+        """With `contrasts`, each window less the one before counts too. Slow pushes cancel there."""
         logs, self.model, self._steps, self._centred = model.logs, model, steps, centred
-        self._windows = [window * logs.stride for window in _WINDOWS]
-        self._ends = np.array([logs.whole(steps, n) & ((logs.age + 1) % (n // 2) == 0)[:, None] for n in self._windows])
+        self._windows = [(n * logs.stride, count) for n in _WINDOWS for count in ((1, 2) if contrasts else (1,))]
+        self._ends = np.array(
+            [logs.whole(steps, n * count) & ((logs.age + 1) % (n // 2) == 0)[:, None] for n, count in self._windows]
+        )
         window, step, state = np.nonzero(self._ends)
         _, self._group, counts = np.unique(window * steps.shape[1] + state, return_inverse=True, return_counts=True)
         self._counts, self._block = counts, step // min(_BLOCK * logs.stride, len(steps) // 12)
         # A few long windows must not count as much as many short ones.
-        self._shares = np.minimum(counts / 50, 1) / len(_WINDOWS)
+        self._shares = np.minimum(counts / 50, 1) / len(self._windows)
         span = model.region.high - model.region.low
         motion = self._spread(self._summed(model.region.change(logs.before, logs.after)))
         self._floor = _EXACT * motion + 1e-7 * self._spread(span[state])
@@ -73,7 +75,10 @@ class _Problem:
         self._high = np.r_[model.high, np.full(count, _LAG_RANGE[1] * logs.dt), np.full(count, np.inf)] / self._units
 
     def _summed(self, values: Floats) -> Floats:
-        return np.concatenate([sums(values, n)[ends] for n, ends in zip(self._windows, self._ends, strict=True)])
+        parts = (
+            sums(values, n) if count == 1 else 2 * sums(values, n) - sums(values, 2 * n) for n, count in self._windows
+        )
+        return np.concatenate([part[ends] for part, ends in zip(parts, self._ends, strict=True)])
 
     def _spread(self, errors: Floats) -> Floats:
         return np.bincount(self._group, abs(errors)) / self._counts
@@ -140,11 +145,12 @@ class _Problem:
 
 def _training_steps(model: Model, guess: Guess) -> Flags:
     logs = model.logs
-    settled = model.unknown_share(guess).max(1) < _SETTLED
+    settled = model.unknown_share(guess).max(1) < SETTLED
     if (count := (settled & logs.usable.any(1)).sum()) < LEAST_STEPS / 2:
         raise ValueError(
             f"the logs are too short: only {count} steps no longer feel the unknown controls from before their flight, "
-            f"with a delay of about {guess.delay} periods and a lag of {guess.lags.max():.2g} s. Log longer flights."
+            f"with a delay of about {guess.delay} periods and a lag of {guess.lags.max():.2g} s. Log longer flights. "
+            "If the actuators are not that slow, the logs are misaligned: check the order of the states."
         )
     return logs.usable & (settled & ~logs.held_out)[:, None]
 
@@ -177,9 +183,15 @@ def _timing(model: Model) -> Guess:
     """Gains, parameters and steady pushes are all free here, or a lag would be found in their place."""
     given, start = model.system.uncertainty, alignment.first_guess(model)
     lags = ~declared(given, model.system.controls, "lag")
-    problem = _Problem(model, _training_steps(model, start), centred=True)
     start = start._replace(lags=np.where(lags, np.maximum(start.lags, model.logs.dt / 3), model.given.lags))
+    brisk = start._replace(lags=np.where(lags, np.minimum(start.lags, model.logs.dt * model.logs.stride), start.lags))
+    problem = _Problem(model, _training_steps(model, brisk), centred=True)
     free = problem.free(values=True, lags=lags, gains=True)
+    # A lag and a drag in series can swap their time constants and fit as well. Actuators are the faster of the two.
+    start, brisk = problem.solve(start, free), problem.solve(brisk, free)
+    faster, slower = sorted((start, brisk), key=lambda guess: guess.lags.sum())
+    start = slower if problem.cost(slower) < problem.cost(faster) - _CLEARLY else faster
+    problem = _Problem(model, _training_steps(model, start), centred=True)
     if "delay" not in given.model_fields_set or not 0 <= start.delay <= MAX_DELAY:
         start = _best_delay(problem, start, free)
         alignment.refuse_impossible_delay(start.delay)
@@ -212,9 +224,11 @@ def _standard_errors(problem: _Problem, guess: Guess) -> dict[str, float]:
 
 def fit(model: Model) -> Fit:
     alignment.refuse_jumps(model)
+    alignment.refuse_unrelated_states(model)
     guess = _timing(model)._replace(values=model.given.values, gains=model.given.gains)
     steps = _training_steps(model, guess)
-    plain, centred = _Problem(model, steps, centred=False), _Problem(model, steps, centred=True)
+    # Under feedback the controls answer a slow push, which would pass for a wrong gain without the contrasts.
+    plain, centred = (_Problem(model, steps, centred=is_centred, contrasts=True) for is_centred in (False, True))
     guess = plain.solve(guess, plain.free(values=True))
     standard_errors = _standard_errors(plain, guess)
     geared = centred.solve(guess, centred.free(gains=True))

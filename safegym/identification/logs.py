@@ -96,8 +96,8 @@ class Logs:
         for n, j in np.argwhere(abs(self.system.control_set.to_action(self.controls)) > 1 + _PAST_LIMIT):
             control = self.system.controls[j]
             raise ValueError(
-                f"{control.name!r} is {self.controls[n, j]:.4g} in {self.place(n)}, outside its limits, {control.low:g} "
-                f"to {control.high:g}. Log the controls as they were applied, in the system's order and units."
+                f"{control.name!r} is {self.controls[n, j]:.4g} in {self.place(n)}, outside its limits, "
+                f"{control.low:g} to {control.high:g}. Log the controls as applied, in the system's order and units."
             )
 
     def _inside(self) -> Flags:

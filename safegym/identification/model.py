@@ -18,6 +18,8 @@ from safegym.systems.system import System
 from safegym.systems.variables import identifier
 
 NUDGE = 1e-4
+SETTLED = 0.05
+"""Below this `unknown_share`, what came before a flight no longer matters."""
 
 
 class Guess(NamedTuple):
@@ -73,7 +75,7 @@ class Model:
         values = np.array([system.parameters[name] for name in self.names], float).clip(self.low, self.high)
         self.given = Guess(values, system.errors.delay, system.errors.lags, np.ones(len(system.controls)))
         self.sizes = np.where(values == 0, 1.0, abs(values))
-        self._equations = _with_run_time_values(system, dict(zip(self.names, values.tolist(), strict=True))).equations
+        self.equations = _with_run_time_values(system, dict(zip(self.names, values.tolist(), strict=True))).equations
         self._stepping = system.stepping(logs.dt)
         self.pivot = np.clip(0, system.control_set.low, system.control_set.high)
         """The control that a wrong gain leaves as it is."""
@@ -103,7 +105,7 @@ class Model:
     def advance(self, x: Floats, felt: Floats, values: Floats) -> Floats:
         """The states a period on."""
         stepping = self._stepping._replace(period=self.logs.dt / len(felt), substeps=1)
-        plant, x = compile_plant(self._equations, stepping, -np.inf), np.array(x, order="C")
+        plant, x = compile_plant(self.equations, stepping, -np.inf), np.array(x, order="C")
         for controls in felt:
             plant.hold(x, np.ascontiguousarray(controls), np.array([values]))
         return x

@@ -7,9 +7,11 @@ from safegym.identification.logs import Logs, sums
 
 _SIGNIFICANT = 3.0
 """In standard errors."""
-_SPREADS = 1.9, 4.5
-"""A bound is so many standard deviations: from a little over uniform noise's, to what normal noise rarely passes."""
-_TRENDS = 5, 11
+_KURTOSES, _SPREADS = (-0.85, -0.35), (2.0, 3.6)
+"""Noise with the tails of uniform noise, or of normal noise, is bounded at so many standard deviations."""
+_WIDEST = 5.0
+"""In standard deviations. A peak beyond is left to the disturbance."""
+_TREND = 5
 _ROUNDING = 1e-6
 """Of a state's range."""
 
@@ -27,13 +29,16 @@ def deviations(logs: Logs, residuals: Floats, steps: Flags) -> Floats:
 
 
 def bounds(logs: Logs, residuals: Floats, steps: Flags) -> Floats:
-    """The summed residuals are the noise plus a slow trend, so their peaks about that trend show the noise's tails."""
-    spread, path, peaks = deviations(logs, residuals, steps), np.cumsum(residuals * steps, 0), []
-    for length in _TRENDS:
-        whole = logs.whole(steps, length)
-        off = abs(np.roll(path, length // 2, 0) - sums(path, length) / length)
-        peaks.append(np.where(whole.any(0), (off * whole).max(0), np.inf))
-    found, quaternion = np.min(peaks, 0).clip(*np.outer(_SPREADS, spread)), logs.system.region.quaternion
+    """The summed residuals are the noise plus a slow trend, so what that trend leaves shows the noise's tails."""
+    spread, path, whole = deviations(logs, residuals, steps), np.cumsum(residuals * steps, 0), logs.whole(steps, _TREND)
+    weights = np.eye(_TREND)[0] - 1 / _TREND
+    left = (np.roll(path, _TREND // 2, 0) - sums(path, _TREND) / _TREND) * whole
+    kurtosis = (left**4).sum(0) * whole.sum(0) / (np.square(left).sum(0) ** 2 + 1e-300) - 3
+    # Taking away the trend mixes samples, which brings any noise nearer to normal.
+    kurtosis *= np.square(weights).sum() ** 2 / (weights**4).sum()
+    peak = weights[0] * abs(left).max(0)
+    found = peak.clip(spread * np.interp(kurtosis, _KURTOSES, _SPREADS), spread * _WIDEST)
+    quaternion = logs.system.region.quaternion
     # Normalising hides the noise of whichever component is largest.
     found[quaternion] = found[quaternion].max(initial=0)
     return found

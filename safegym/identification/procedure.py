@@ -102,7 +102,9 @@ def identify(
         plot: A file to draw the forecasts and the bounds in.
         quiet: Print nothing.
     """
-    report = analyse(system, states, controls, parameters=parameters, dt=dt, get_state=get_state, steps=steps, seed=seed)
+    report = analyse(
+        system, states, controls, parameters=parameters, dt=dt, get_state=get_state, steps=steps, seed=seed
+    )
     if not quiet:
         print(report)
     if plot is not None:

@@ -10,12 +10,12 @@ import numpy as np
 from safegym.arrays import Floats
 from safegym.identification.bounds import Bounds
 from safegym.identification.fitting import Fit
-from safegym.identification.model import Guess, Model
+from safegym.identification.model import SETTLED, Guess, Model
 from safegym.systems.system import System
 
 _HORIZON, _SHOWN = 10, 30
 """A forecast's usual periods, and the forecasts in the plot."""
-_POOR = 0.5
+_POOR, _FEW = 0.5, 0.25
 _WRONG_PACE = 0.2
 
 
@@ -102,13 +102,16 @@ def _notes(model: Model, bounds: Bounds, states: list[StateReport], paces: Float
         # No noise within a bound has a greater deviation than that bound; uniform noise has 58% of it.
         if bounds.deviations[i] > 0.7 * state.noise:
             yield (
-                f"the noise on {name} has a standard deviation of {bounds.deviations[i]:.2g}, and its declared bound is "
-                f"only {state.noise:g}. What passes that bound counts as disturbance."
+                f"the noise on {name} has a standard deviation of {bounds.deviations[i]:.2g}, and its declared bound "
+                f"is only {state.noise:g}. What passes that bound counts as disturbance."
             )
         if state.explained < _POOR and state.forecast_error > 2 * state.noise + 1e-9:
-            yield f"the model explains only {state.explained:.0%} of how {name} moves. Check its equation."
-        if logs.usable[:, i].mean() < 0.25:
-            yield f"only {logs.usable[:, i].mean():.0%} of the steps tell of {name}: the rest are at or past a limit."
+            yield f"the model explains only {state.explained:.0%} of how {name} moves. Check its rate and its column."
+    if (share := logs.usable.mean(0)).min() < _FEW:
+        yield (
+            f"only {share.min():.0%} of the steps tell of {states[share.argmin()].name!r}. The others are saturated, "
+            "outside the domain or in very short flights."
+        )
     if len(paces) and (abs(paces - 1) > _WRONG_PACE).all() and np.ptp(paces) < _WRONG_PACE / 2:
         yield (
             f"the states move {paces.mean():.2g} times as far in a step as their rates say. If the logs' period is "
@@ -131,7 +134,7 @@ def _paces(model: Model, guess: Guess) -> Floats:
 def assess(system: System, model: Model, fit: Fit, bounds: Bounds) -> Report:
     logs, region = model.logs, model.region
     steps = (logs.held_out & logs.usable.any(1))[:, None]
-    settled = steps & (model.unknown_share(fit.guess).max(1, keepdims=True) < 0.05)
+    settled = steps & (model.unknown_share(fit.guess).max(1, keepdims=True) < SETTLED)
     steps, horizon = settled if settled.any() else steps, _HORIZON * logs.stride
     while horizon > 1 and logs.whole(steps, horizon).sum() < steps.sum() / 4:
         horizon //= 2
@@ -147,7 +150,9 @@ def assess(system: System, model: Model, fit: Fit, bounds: Bounds) -> Report:
     states = [StateReport(*row) for row in table]
 
     shown = [0]
-    while len(shown) < _SHOWN and (following := int(np.searchsorted(starts, starts[shown[-1]] + horizon))) < len(starts):
+    while len(shown) < _SHOWN and (following := int(np.searchsorted(starts, starts[shown[-1]] + horizon))) < len(
+        starts
+    ):
         shown.append(following)
     parts = measured, measured + off, measured + given_off, bounds.needed[rows]
     trace = Trace(*(part[:, shown].swapaxes(0, 1) for part in parts))

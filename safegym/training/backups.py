@@ -17,7 +17,7 @@ from safegym.training import charts, equilibria
 from safegym.training.defaults import SPAN
 from safegym.training.descent import threads_for
 from safegym.training.gradients import SAMPLES, Backpropagation, Loss, Outcomes
-from safegym.training.opponents import OpponentTrainer, outputs, trainable
+from safegym.training.opponents import OpponentTrainer, outputs, trainable, whims
 
 CHECKS = 6
 """The times that training stops to measure the policy."""
@@ -34,6 +34,7 @@ _WIDTHS = 0.3, 0.1
 """The loss's step in the least c, at the start and at the end."""
 _FLOOR, _HOMING = -0.5, 0.3
 _CONTINUED = 4
+_WHIMS, _LATE, _LONGEST_OPPOSED, _OPPOSED_CHANCE = 4, 0.01, 5, 0.02
 _OPPONENT, _LAST_WORD = (32, 32), 0.1
 """An opponent's hidden layers, and the share of the steps, at the end, in which it alone learns."""
 
@@ -121,17 +122,37 @@ class BackupTrainer:
         """The policy's merit on held-out states, and the length of rollout that it needs in training."""
         if self._recipe.promise == "horizon":
             return float(self._follow(policy, _HELD_OUT, self._shortest)[1].mean()), self._shortest
-        outcomes, is_kept = self._follow(policy, _HELD_OUT, self._longest if policy.can_rest else 8 * self._shortest)
+        if policy.opponent:
+            return self._measure_opposed(policy)
+        outcomes, is_kept = self._follow(policy, _HELD_OUT, self._longest if policy.rest else 8 * self._shortest)
         steps, failures = float(self._shortest), outcomes.when[outcomes.least <= 0]
         # Long enough to see most violations, and to come near to rest.
         if len(failures):
             steps = max(steps, min(1.5 * np.quantile(failures, 0.97), 10 * steps))
-        if policy.can_rest and is_kept.any():
+        if policy.rest and is_kept.any():
             steps = max(steps, np.median(outcomes.end[is_kept]))
         return self._merit(outcomes, is_kept), int(steps)
 
+    def _measure_opposed(self, policy: Policy) -> tuple[float, int]:
+        """A state counts as kept only if it is under some steady errors too, which the opponent may not yet know."""
+        starts, rng, steps = self._safe[: _HELD_OUT // 4], np.random.default_rng(0), 12 * self._shortest
+        is_kept, failures = np.ones(len(starts), bool), np.zeros(len(starts))
+        for steady in (None, *(whims(self._system, len(starts), rng) for _ in range(_WHIMS))):
+            alive = np.flatnonzero(is_kept)
+            outcomes = self._rollouts(
+                policy, Loss(self._scale), starts[alive], steps, whims=steady if steady is None else steady[alive]
+            )
+            is_kept[alive], failures[alive] = (
+                outcomes.least > self._rollouts.clearance,
+                outcomes.when * (outcomes.least <= 0),
+            )
+        late = np.sort(failures)[-1 - math.ceil(_LATE * is_kept.sum())]
+        return float(is_kept.mean()), int(max(1.3 * late, self._shortest))
+
     def _preference(self, policy: Policy) -> float:
         """Between walls, a backup that returns to one point never leaves the plant at one, so it wins a near tie."""
+        if policy.opponent:
+            return self._measure(policy)[0] * (1 + _NEAR_TIE * bool(policy.rest and policy.rest.regulated.all()))
         assert policy.rest is not None
         region, relevant = self._system.region, self._system.equations.relevant
         beyond = region.settled(3 * self._safe[:_HELD_OUT] - region.low - region.high)
@@ -145,9 +166,10 @@ class BackupTrainer:
         """With several rest points, a short training of each decides between them."""
         hidden, steps = self._recipe.backup.hidden, self._recipe.backup.steps
         is_opposed = self._system.errors.are_bounded
-        policies = [self._untrained(rest, hidden, is_opposed) for rest in rests] or [
-            self._untrained(None, hidden, is_opposed)
-        ]
+        policies = [self._untrained(rest, hidden, is_opposed) for rest in rests]
+        # Where no controller returns to a point, errors may make any rest a poor aim.
+        if not rests or (is_opposed and not any(rest.regulated.all() for rest in rests)):
+            policies.append(self._untrained(None, hidden, is_opposed))
         if len(policies) > 1:
             trials = [self._descend(policy, steps // CHECKS, 1, lambda: None) for policy in policies]
             policies = [max((policy for _, policy in trials), key=self._preference)]
@@ -161,18 +183,22 @@ class BackupTrainer:
         opponent = policy.opponent and OpponentTrainer(self._system, policy, recipe.dt, recipe.horizon / 2, self._rng)
         starts, is_kept, length = self._safe[:0], np.zeros(0, bool), float(steps)
         ends = self._safe[:0]
-        best, widths = (merit, copy.deepcopy(policy)), np.geomspace(*_WIDTHS, count)
+        # An opponent that has learned little flatters the policy.
+        best, widths = (0.0 if opponent else merit, copy.deepcopy(policy)), np.geomspace(*_WIDTHS, count)
         for stage in np.array_split(np.arange(count), checks):
+            # Gradients through long rollouts mislead until the policy is fairly good.
+            most = self._shortest * (1 + (_LONGEST_OPPOSED - 1) * (stage[0] if len(stage) else 0) / max(1, settings.steps))
+            steps = min(steps, int(most)) if opponent else steps
             for step in stage:
                 batch = min(settings.rollouts, max(_LEAST_BATCH, int(_PERIODS / length)))
                 starts = self._starts(policy.rest, starts, is_kept, batch)
                 # Errors can wear a plant down for longer than a rollout lasts, so some go on where others ended.
                 ends = ends[: batch // _CONTINUED]
                 starts[len(starts) - len(ends) :] = ends
+                starts = self._rng.permutation(starts) if opponent else starts
+                starts, steady = opponent.contest(starts) if opponent else (starts, None)
                 loss = Loss(self._scale, widths[step], self._recipe.refine.pull, _HOMING, _FLOOR * self._scale)
-                outcomes = self._rollouts(
-                    policy, loss, starts, steps, self._rng.random(), opponent.whims(batch) if opponent else None
-                )
+                outcomes = self._rollouts(policy, loss, starts, steps, self._rng.random(), steady)
                 is_kept, length = outcomes.least > self._rollouts.clearance, outcomes.end.mean()
                 ends = self._rng.permutation(outcomes.last[is_kept]) if opponent else ends
                 # An unstable plant's gradients have no bound, so no rollout may count for much more than most do.
@@ -190,8 +216,8 @@ class BackupTrainer:
                         opponent.step(outcomes, self._scale, min(warmth, 1.0, 3.05 - 3 * step / count))
             merit, steps = self._measure(policy)
             # A later policy has learned more than the held-out states show, so it is kept unless it is clearly worse.
-            # Against an opponent that learns too, an earlier merit says nothing.
-            if opponent or merit >= best[0] * (1 - _CHANCE):
-                best = max(best[0], merit), copy.deepcopy(policy)
+            if merit >= best[0] * (1 - (_OPPOSED_CHANCE if opponent else _CHANCE)):
+                is_early = opponent and 2 * max(stage, default=0) < count
+                best = 0.0 if is_early else max(best[0], merit), copy.deepcopy(policy)
             report()
         return best

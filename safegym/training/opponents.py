@@ -14,7 +14,7 @@ from safegym.systems.system import System
 from safegym.training.gradients import SAMPLES, Outcomes
 
 _NUDGE, _SHARPNESS, _RATE = 1e-5, 4.0, 0.01
-_EXPLORATION, _WIDTH = 0.25, 0.15
+_RIVALS, _WIDTH, _LEAD, _MOST_SURPRISE = 4, 0.2, 0.02, 8.0
 
 
 def outputs(weights: Sequence[torch.Tensor], features: torch.Tensor) -> torch.Tensor:
@@ -31,6 +31,11 @@ def trainable(layers: Sequence[Layer]) -> tuple[list[torch.Tensor], Any]:
 
     weights = [torch.from_numpy(part).requires_grad_() for layer in layers for part in layer]
     return weights, SOAP(weights, betas=(0.9, 0.99), precondition_frequency=10, weight_decay=0.0)
+
+
+def whims(system: System, count: int, rng: np.random.Generator) -> Floats:
+    """Random costates, under which the errors are steady."""
+    return rng.standard_normal((count, len(system.states))) / (system.region.high - system.region.low)
 
 
 class OpponentTrainer:
@@ -53,11 +58,24 @@ class OpponentTrainer:
         noise = np.broadcast_to(self._noise[self._noise.any(1)], (len(x), *self._noise[self._noise.any(1)].shape))
         return np.concatenate([self._duration * (rates[1:] - rates[0]).swapaxes(0, 1), noise], 1)
 
-    def whims(self, count: int) -> Floats:
-        """Random costates for some rollouts. A gradient shows only the wall that a rollout came nearest to."""
-        region = self._system.region
-        whims = self._rng.standard_normal((count, len(region.low))) / (region.high - region.low)
-        return np.where(self._rng.random((count, 1)) < _EXPLORATION, whims, np.nan)
+    def contest(self, starts: Floats) -> tuple[Floats, Floats]:
+        """The starts, of which the last repeat the first; and for those last, whims.
+
+        A gradient shows only the wall that a rollout came nearest to, and another may be easier to reach.
+        """
+        count, starts = len(starts) // _RIVALS, starts.copy()
+        starts[len(starts) - count :] = starts[:count]
+        return starts, np.vstack([np.full_like(starts[count:], np.nan), whims(self._system, count, self._rng)])
+
+    def _shares(self, outcomes: Outcomes, scale: float) -> Floats:
+        """Each rollout's weight. Of two from one start only the worse counts, the more so if it was the whim's."""
+        least, count = outcomes.least / scale, len(outcomes.least) // _RIVALS
+        shares = np.where(outcomes.harm > 0, 1 / (1 + (least / _WIDTH) ** 2), 0)
+        lead = least[:count] - least[len(least) - count :]
+        surprise = (lead / _LEAD).clip(0, _MOST_SURPRISE) * (least[:count] > -_WIDTH)
+        shares[len(least) - count :] = surprise / (1 + (least[len(least) - count :].clip(min=0) / _WIDTH) ** 2)
+        shares[:count] *= lead <= 0
+        return np.nan_to_num(shares * (outcomes.harm > 0))
 
     @np.errstate(all="ignore")
     def step(self, outcomes: Outcomes, scale: float, rate: float) -> None:
@@ -70,10 +88,7 @@ class OpponentTrainer:
         better *= _NUDGE / np.linalg.norm(better / (region.high - region.low), axis=1, keepdims=True)
         here, there = (executors.stack(self._features(at.T), at[:, 0]) for at in (x, x + better))
         way = (there - here) / np.linalg.norm(there - here, axis=1, keepdims=True)
-        # Where rollouts disagree on the way to harm, those that did most harm should prevail.
-        shares = np.where(outcomes.harm > 0, 1 / (1 + (outcomes.least / scale / _WIDTH).clip(min=0) ** 2), 0).repeat(
-            SAMPLES
-        )
+        shares = self._shares(outcomes, scale).repeat(SAMPLES)
         usable = np.isfinite(way).all(1) & (shares > 0)
         if not usable.any():
             return

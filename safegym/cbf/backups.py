@@ -50,6 +50,8 @@ class Backup(Struct):
     hangs on rounding. Damped, it settles instead. The paper's policy is not damped."""
     bounds: Matrix
     """Those of the errors that it is tried against. See `opponents.bounds`."""
+    scenario: Vector
+    """A fixed costate for those errors to go by. If it is empty, the opponent aims them."""
 
 
 class Rollouts(Struct):
@@ -127,8 +129,6 @@ def update(model: Model, work: Rollouts, chosen: Indices, members: int, moves: b
                 displace(opponent, work.x, 1.0, rows, work.moves, work.seen, work.at.c)
         if is_learned:
             sense(cbf.laws[0], work.seen, rows, work.signals, work.sensed)
-            for opponent in cbf.opponents:
-                aim(opponent, work.seen, rows, work.moves)
         if is_learned and members == 1:
             # V is never above c.
             count = 0
@@ -158,6 +158,10 @@ def oppose(model: Model, backup: Backup, work: Rollouts, chosen: Indices, member
     for index, cbf in enumerate(model.cbfs):
         for opponent in cbf.opponents:
             rows = rows_under(model, work, chosen, members, index)
+            if len(backup.scenario) == 0:
+                aim(opponent, work.seen, rows, work.moves)
+            for row in rows[: len(rows) if len(backup.scenario) else 0]:
+                copy(backup.scenario, work.moves.costate[row])
             choose(opponent, backup.bounds, work.seen, work.control, rows, work.moves, work.errors)
     # Several CBFs are about one plant, which has only one set of errors.
     for rollout in chosen[: len(chosen) if members == len(model.cbfs) > 1 else 0]:

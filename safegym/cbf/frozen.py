@@ -35,6 +35,8 @@ class Policy:
     layers: tuple[Layer, ...]
     opponent: tuple[Layer, ...] = ()
     """For a plant with errors, the network that aims them."""
+    scenarios: tuple[tuple[float, ...], ...] = ()
+    """Fixed costates, each of which gives steady errors that the check tries too."""
 
     @property
     def can_rest(self) -> bool:

@@ -49,11 +49,14 @@ class _Policy(pydantic.BaseModel):
     hidden: Hidden
     rest: Rest | None
     opponent: Hidden | None = None
+    scenarios: tuple[tuple[pydantic.FiniteFloat, ...], ...] = ()
 
     @classmethod
     def of(cls, policy: Policy) -> "_Policy":
         hidden, opponent = map(hidden_widths, (policy.layers, policy.opponent))
-        return cls(inputs=policy.inputs, hidden=hidden, rest=policy.rest, opponent=opponent or None)
+        return cls(
+            inputs=policy.inputs, hidden=hidden, rest=policy.rest, opponent=opponent or None, scenarios=policy.scenarios
+        )
 
 
 class _Header(pydantic.BaseModel, allow_inf_nan=False):
@@ -199,13 +202,13 @@ def read(
     if stored := header.policy:
         if stored.rest and (len(stored.rest.state), len(stored.rest.action)) != (size, len(system.controls)):
             raise ValueError(f"{path} holds a rest point that does not fit its system")
-        if bool(stored.opponent) != system.errors.are_bounded:
+        if bool(stored.opponent) != system.errors.are_bounded or any(len(one) != size for one in stored.scenarios):
             raise ValueError(f"{path} holds a backup that was not learned against its system's errors")
         own = network("policy", stored.inputs, stored.hidden, len(system.controls))
         other = (
             network("opponent", stored.inputs, stored.opponent, len(stored.inputs.results)) if stored.opponent else ()
         )
-        policy = Policy(stored.inputs, stored.rest, own, other)
+        policy = Policy(stored.inputs, stored.rest, own, other, stored.scenarios)
     return FrozenCBF(system, inputs, layers, header.scale, header.beta, header.tuning, header.recipe, policy)
 
 

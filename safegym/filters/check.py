@@ -56,6 +56,8 @@ class Trials(Struct):
     loss: Vector
     """The clearance that it gave up."""
     passes: Verdicts
+    periods: Indices
+    """For how long it was followed."""
     going: Indices
 
 
@@ -135,6 +137,7 @@ def follow(check: Check, plan: Plan, trials: Trials, chosen: Indices, members: i
         for rollout in going:
             if elapsed == 1 and not plan.periods:
                 copy(work.control[rollout * members], trials.held[rollout])
+            trials.periods[rollout] = elapsed
             is_clear = _keeps_clear(check, plan, trials, rollout, members, elapsed)
             if (
                 is_clear

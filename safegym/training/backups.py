@@ -187,7 +187,9 @@ class BackupTrainer:
         best, widths = (0.0 if opponent else merit, copy.deepcopy(policy)), np.geomspace(*_WIDTHS, count)
         for stage in np.array_split(np.arange(count), checks):
             # Gradients through long rollouts mislead until the policy is fairly good.
-            most = self._shortest * (1 + (_LONGEST_OPPOSED - 1) * (stage[0] if len(stage) else 0) / max(1, settings.steps))
+            most = self._shortest * (
+                1 + (_LONGEST_OPPOSED - 1) * (stage[0] if len(stage) else 0) / max(1, settings.steps)
+            )
             steps = min(steps, int(most)) if opponent else steps
             for step in stage:
                 batch = min(settings.rollouts, max(_LEAST_BATCH, int(_PERIODS / length)))

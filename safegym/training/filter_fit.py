@@ -19,6 +19,8 @@ from safegym.training.backups import CHECKS, BackupTrainer
 from safegym.training.failures import EmptySetError
 from safegym.training.gradients import Backpropagation, Loss
 from safegym.training.labels import BackupLabeller
+from safegym.training.opponents import whims
+from safegym.training.scenarios import with_scenarios
 
 REPORTS = CHECKS + 1
 """The steps of a progress bar that learning the backup takes."""
@@ -52,6 +54,9 @@ class FilterFit:
         cbf.policy = trainer.train(rests, report)
         if recipe.promise == "forever":
             cbf.tuning = cbf.tuning.but(horizon=self._horizon(cbf.policy, rollouts, cbf.scale))
+        if cbf.policy.opponent:
+            real, steps = self._rollouts(cbf.tuning.but(allowance=0.0)), math.ceil(cbf.tuning.horizon / self._period)
+            cbf.policy = with_scenarios(system, cbf.policy, rollouts, real, cbf.scale, steps, rng)
 
     def _horizon(self, policy: Policy, rollouts: Backpropagation, scale: float) -> float:
         """Long enough for nearly every safe state to reach the terminal set, or with none, for any to violate."""
@@ -59,8 +64,11 @@ class FilterFit:
         shortest = math.ceil(recipe.horizon / self._period)
         most = min(_LONGEST * shortest, int(MAX_STEPS * recipe.dt / self._period))
         steps = min(4 * defaults.SPAN * shortest, most)
+        # Steady errors can take longer than the opponent's to tell.
+        steady = whims(self._system, len(starts), np.random.default_rng(0))
+        steady[::2] = np.nan
         while True:
-            outcomes = rollouts(policy, Loss(scale), starts, steps)
+            outcomes = rollouts(policy, Loss(scale), starts, steps, whims=steady)
             is_safe = outcomes.least > 0
             if policy.can_rest:
                 times = outcomes.end[is_safe & (outcomes.end < steps)]
@@ -87,15 +95,18 @@ class FilterFit:
             "rest": rest and rest.model_dump(),
             "weights": weights,
             "opponent": opponent,
+            "scenarios": cbf.policy.scenarios,
             "horizon": cbf.tuning.horizon,
         }
 
     def restore(self, cbf: CBF, state: dict[str, Any]) -> None:
-        networks = (
+        own, opponent = (
             tuple(Layer(*(part.cpu().numpy() for part in layer)) for layer in state[key])
             for key in ("weights", "opponent")
         )
-        cbf.policy = Policy(Program(**state["inputs"]), state["rest"] and Rest(**state["rest"]), *networks)
+        cbf.policy = Policy(
+            Program(**state["inputs"]), state["rest"] and Rest(**state["rest"]), own, opponent, state["scenarios"]
+        )
         cbf.tuning = cbf.tuning.but(horizon=state["horizon"])
 
     def labeller(self, cbf: CBF) -> BackupLabeller:

@@ -73,6 +73,7 @@ class _Memory(Struct):
     moves: Moves
     whims: Matrix
     """A costate that the opponent keeps to throughout a rollout, unless it is NaN."""
+    aiming: Indices
     picks: Indices
     sensed: Cube
     control: Cube
@@ -149,10 +150,12 @@ def _forward(plant: _Differentiable, law: Law, loss: Loss, work: _Memory, steps:
             return
         steer(plant.controls, law.network, plant.reserve, work.signals, work.sensed[step], going, work.control[step])
         for opponent in plant.opponents:
-            aim(opponent, seen, going, work.moves)
+            aiming = 0
             for row in going:
-                if not np.isnan(work.whims[row, 0]):
-                    copy(work.whims[row], work.moves.costate[row])
+                copy(work.whims[row], work.moves.costate[row])
+                if np.isnan(work.whims[row, 0]):
+                    work.aiming[aiming], aiming = row, aiming + 1
+            aim(opponent, seen, work.aiming[:aiming], work.moves)
             choose(opponent, plant.bounds, seen, work.control[step], going, work.moves, work.errors[step])
             displace(opponent, seen, -1.0, going[: 0 if step else count], work.moves, work.x[0], work.least)
         for later in range(now + 1, now + plant.substeps + 1):
@@ -325,6 +328,7 @@ class Backpropagation:
             costates=np.zeros((steps + 1, _CHUNK, nx)),
             moves=opponents.new_moves(list(against), signals, np.zeros((_CHUNK, nx))),
             whims=np.zeros((_CHUNK, nx)),
+            aiming=np.arange(_CHUNK),
             picks=np.zeros(SAMPLES, np.int64),
             sensed=np.zeros((steps + 1, _CHUNK, LINEAR + nu)),
             control=np.zeros((steps + 1, _CHUNK, nu)),

@@ -30,6 +30,8 @@ _REACTION, _STANDOFF = 4.0, 0.05
 The least c alone has no slope in a speed near rest, so the QP would let go and catch up by turns, and never settle.
 The standoff, a share of the scale, keeps that slope on both sides of rest, where r ≥ 0 would cut it off.
 """
+_MOST_SCENARIOS = 3
+"""Each label tries this many of the check's scenarios, in turn."""
 _ESCAPE = 0.7
 _MARKS = 5
 """The states labelled along each rollout, all in its first third."""
@@ -95,9 +97,22 @@ class BackupLabeller:
         x = starts.cpu().double().contiguous().numpy()
         ending = Loss(cbf.scale, floor=_BACKUP_FLOOR * cbf.scale, depth=0.75 * DEEPEST)
         outcomes, c = self.rollouts(cbf.policy, ending, x, self.steps), cbf.system.extended.c(x)
-        least = outcomes.least.clip(min=ending.floor)
-        target = np.where(least < 0, least * np.exp(-_DELAY_REWARD * outcomes.when / self.patience), least)
-        target -= _DOUBT * cbf.scale * -np.expm1(-SPAN * outcomes.when / self.patience)
+        least, when, scenarios = outcomes.least.clip(min=ending.floor), outcomes.when, np.array(cbf.policy.scenarios)
+        for turn in range(min(len(scenarios), _MOST_SCENARIOS)):
+            rows = np.flatnonzero(least > 0)
+            steady = scenarios[
+                (_MOST_SCENARIOS * rows + turn) % len(scenarios)
+                if len(scenarios) > _MOST_SCENARIOS
+                else 0 * rows + turn
+            ]
+            other = self.rollouts(cbf.policy, ending, x[rows], self.steps, whims=steady)
+            is_worse = other.least < least[rows]
+            least[rows[is_worse]], when[rows[is_worse]] = (
+                other.least[is_worse].clip(min=ending.floor),
+                other.when[is_worse],
+            )
+        target = np.where(least < 0, least * np.exp(-_DELAY_REWARD * when / self.patience), least)
+        target -= _DOUBT * cbf.scale * -np.expm1(-SPAN * when / self.patience)
         heading = (
             c
             - _STANDOFF * cbf.scale

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from safegym.arrays import Floats
 from safegym.cbf import opponents
 from safegym.cbf.backups import LOWEST, Backup, Certificate, Model
 from safegym.cbf.barriers import compile_barrier
@@ -29,6 +30,7 @@ _PUSHES = 16
 _PUSH_PERIODS = 4
 _RESCUE_SHARE = 0.5
 """Of the clearance. Model error that takes the plant just out of the admitted set is not yet an emergency."""
+Scenarios = Sequence[tuple[float, ...]]
 
 
 def is_longer(dt: float, tuning: Tuning) -> bool:
@@ -64,24 +66,32 @@ def _certificate(cbf: FrozenCBF, tuning: Tuning, stepping: Stepping) -> Certific
     return Certificate(plant, compile_barrier(cbf), laws, against, level)
 
 
-def pushes(system: System, backup: Backup, kind: int, share: float) -> list[Attempt]:
+def _under_each(plan: Plan, scenarios: Scenarios) -> tuple[Plan, ...]:
+    backups = (dataclasses.replace(plan.backup, scenario=np.array(one)) for one in scenarios)
+    return plan, *(dataclasses.replace(plan, backup=backup) for backup in backups)
+
+
+def pushes(system: System, backup: Backup, scenarios: Scenarios, kind: int, share: float) -> list[Attempt]:
     """Hold a vertex briefly, which takes the plant off a ridge where a smooth backup cannot choose a side.
 
     Every length is tried, so that what is left of a push after its first period is an attempt too.
     """
-    plans = [Plan(backup, periods, share, False) for periods in range(1, _PUSH_PERIODS + 1)]
-    return [Attempt(kind, plan, vertex) for plan in plans for vertex in system.control_set.spread_vertices(_PUSHES)]
+    plans = [_under_each(Plan(backup, periods, share, False), scenarios) for periods in range(1, _PUSH_PERIODS + 1)]
+    return [Attempt(kind, each, vertex) for each in plans for vertex in system.control_set.spread_vertices(_PUSHES)]
 
 
-def _attempts(system: System, cbfs: Sequence[Certificate], tuning: Tuning, steps: int) -> tuple[Attempt, ...]:
+def _attempts(
+    system: System, cbfs: Sequence[Certificate], scenarios: Scenarios, tuning: Tuning, steps: int
+) -> tuple[Attempt, ...]:
     nothing, damped, dt = np.empty(0), not all(cbf.laws for cbf in cbfs), cbfs[0].plant.period
 
     def under(own: Tuning) -> list[Backup]:
-        leaders, bounds = (
-            (LOWEST, *(range(len(cbfs)) if len(cbfs) > 1 else ())),
-            opponents.bounds(system, dt, own.allowance),
-        )
-        return [Backup(leader, own.reserve, damped, bounds) for leader in leaders]
+        bounds = opponents.bounds(system, dt, own.allowance)
+        leaders = LOWEST, *(range(len(cbfs)) if len(cbfs) > 1 else ())
+        return [Backup(leader, own.reserve, damped, bounds, nothing) for leader in leaders]
+
+    def attempt(kind: int, plan: Plan, vertex: Floats = nothing) -> Attempt:
+        return Attempt(kind, _under_each(plan, scenarios), vertex)
 
     backups, usual = under(tuning), under(tuning.but(allowance=0.0))[0]
     # An agent may lead only where a weaker backup still passes, or the least error would carry the plant over the edge.
@@ -93,12 +103,12 @@ def _attempts(system: System, cbfs: Sequence[Certificate], tuning: Tuning, steps
     # Far outside the admitted set a backup has learned little, and one vertex throughout may do better.
     throughout = Plan(usual, steps, _RESCUE_SHARE, True)
     return (
-        *(Attempt(PROPOSAL, Plan(backup, 1, 1.0, False), nothing) for backup in weaker),
-        *[Attempt(REVISION, Plan(weaker[0], 1, 1.0, False), nothing)] * _REVISIONS,
-        *(Attempt(FALLBACK, Plan(backup, 0, 1.0, False), nothing) for backup in dict.fromkeys(backups + weaker)),
-        *(Attempt(RESCUE, Plan(backup, 0, _RESCUE_SHARE, True), nothing) for backup in strongest),
-        *pushes(system, usual, RESCUE, _RESCUE_SHARE),
-        *(Attempt(RESCUE, throughout, vertex) for vertex in system.control_set.spread_vertices(_PUSHES)),
+        *(attempt(PROPOSAL, Plan(backup, 1, 1.0, False)) for backup in weaker),
+        *[attempt(REVISION, Plan(weaker[0], 1, 1.0, False))] * _REVISIONS,
+        *(attempt(FALLBACK, Plan(backup, 0, 1.0, False)) for backup in dict.fromkeys(backups + weaker)),
+        *(attempt(RESCUE, Plan(backup, 0, _RESCUE_SHARE, True)) for backup in strongest),
+        *pushes(system, usual, scenarios, RESCUE, _RESCUE_SHARE),
+        *(attempt(RESCUE, throughout, vertex) for vertex in system.control_set.spread_vertices(_PUSHES)),
     )
 
 
@@ -118,9 +128,10 @@ def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, ve
         _requirement(cbf.system.extended, tuning, dt) for cbf, tuning in zip(cbfs, tunings, strict=True)
     )
     widest = tunings[0].but(**{name: max(getattr(one, name) for one in tunings) for name in ("reserve", "allowance")})
+    scenarios = [one for cbf in cbfs if cbf.policy for one in cbf.policy.scenarios]
     return Filter(
         check=Check(Model(system.control_set.compiled, certificates), requirements, steps),
-        attempts=_attempts(system.extended, certificates, widest, steps) if verify else (),
+        attempts=_attempts(system.extended, certificates, scenarios, widest, steps) if verify else (),
         quaternion=np.array(system.region.quaternion, np.int64),
         memory=memory.layout(system, dt),
         is_watched=True,

@@ -20,7 +20,8 @@ _DOUBT = 2.0
 
 class Attempt(Struct):
     kind: int
-    plan: Plan
+    plans: tuple[Plan, ...]
+    """One plan under each scenario of errors. All must pass."""
     vertex: Vector
     """The control that the plan holds at first, unless that is the QP's."""
 
@@ -40,6 +41,8 @@ class Workspace(Struct):
     every: Indices
     waiting: Indices
     """The rows that are still to be decided."""
+    trying: Indices
+    """Those for which an attempt has passed so far."""
     least_loss: Vector
     """Of any rescue so far."""
     way: Vector
@@ -52,12 +55,26 @@ def new_workspace(core: Filter, rows: int) -> Workspace:
     """Memory for one thread, with `rows` for all members of the rollouts that it follows at once."""
     model = core.check.model
     rollouts = new_rollouts(model, rows, core.check.requirements[0].domain.shape[1])
-    numbers, indices = np.zeros((6, rows)), np.arange(rows)[None].repeat(3, 0)
+    numbers, indices = np.zeros((6, rows)), np.arange(rows)[None].repeat(5, 0)
     trials = Trials(
-        rollouts, np.zeros_like(rollouts.control), numbers[0], numbers[1], numbers[4], np.zeros(rows, bool), indices[0]
+        rollouts,
+        np.zeros_like(rollouts.control),
+        numbers[0],
+        numbers[1],
+        numbers[4],
+        np.zeros(rows, bool),
+        indices[3],
+        indices[0],
     )
     return Workspace(
-        trials, new_problem(model.controls, rows), indices[1], indices[2], numbers[2], numbers[3], numbers[5]
+        trials,
+        new_problem(model.controls, rows),
+        indices[1],
+        indices[2],
+        indices[4],
+        numbers[2],
+        numbers[3],
+        numbers[5],
     )
 
 
@@ -134,12 +151,22 @@ def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outco
         if not len(waiting) or (controls.shape[1] == 0 and attempt.kind != FALLBACK):
             continue
         if attempt.kind == REVISION:
-            _revise(core.check, attempt.plan.backup, work, waiting, members, controls, outcomes)
+            _revise(core.check, attempt.plans[0].backup, work, waiting, members, controls, outcomes)
         for row in waiting:
             copy(controls[row] if attempt.kind <= REVISION else attempt.vertex, trials.held[row])
             trials.budget[row] = work.least_loss[row] if attempt.kind == RESCUE else 0.0
             trials.room[row] = work.room[row] if attempt.kind <= REVISION else -np.inf
-        follow(core.check, attempt.plan, trials, waiting, members)
+        copy(waiting, work.trying)
+        count = len(waiting)
+        for plan in attempt.plans:
+            trying, count = work.trying[:count], 0
+            follow(core.check, plan, trials, trying, members)
+            for row in trying:
+                # V vouches under any errors, and in one period they cannot differ by much.
+                if trials.passes[row] and trials.periods[row] > 1:
+                    trying[count], count = row, count + 1
+            if not count:
+                break
         count = 0
         for row in waiting:
             if trials.passes[row] or trials.loss[row] < trials.budget[row]:

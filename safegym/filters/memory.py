@@ -12,7 +12,7 @@ from safegym.cbf.backups import Model, Rollouts, rows_under
 from safegym.codegen.jit import call, copy, inlined
 from safegym.codegen.structs import Indices, Matrix, Struct, Vector
 from safegym.filters import watch
-from safegym.systems.plant import hold
+from safegym.systems.plant import constraint, hold
 from safegym.systems.sensitivity import growth
 from safegym.systems.system import System
 
@@ -92,13 +92,15 @@ def compare(model: Model, plan: Layout, memory: Matrix, work: Rollouts, rows: In
 def anticipate(
     model: Model, plan: Layout, memory: Matrix, work: Rollouts, chosen: Indices, members: int, least: Vector
 ) -> None:
-    """Move `work.starts` on to when a new control would arrive, and lower `least` to each member's c on the way."""
+    """Move `work.starts` on to when a new control would arrive, and write each member's least c on any way."""
     count = work.control.shape[1]
     for first in range(plan.queue, plan.queue + plan.delay * count, count):
         for index, cbf in enumerate(model.cbfs):
             rows = rows_under(model, work, chosen, members, index)
             for row in rows:
                 copy(memory[row // members, first : first + count], work.control[row])
+            if first == plan.queue:
+                constraint(cbf.plant, work.starts, work.control, least, rows)
             hold(cbf.plant, work.starts, work.control, cbf.plant.nominal, work.least, rows)
             for row in rows:
                 least[row] = min(least[row], work.least[row])

@@ -49,6 +49,12 @@ def hold(plant: Plant, states: Matrix, controls: Matrix, errors: Matrix, least: 
     call(plant.routine, rows, (states, controls, errors, least, plant.period / count, count, plant.level))
 
 
+@inlined
+def constraint(plant: Plant, states: Matrix, controls: Matrix, c: Vector, rows: Indices) -> None:
+    """Write c at the states, by holding any finite controls for no time."""
+    call(plant.routine, rows, (states, controls, plant.nominal, c, 0.0, 1.0, -np.inf))
+
+
 @kernel
 def hold_rows(plant: Plant, states: Matrix, controls: Matrix, errors: Matrix, least: Vector, rows: Indices) -> None:
     hold(plant, states, controls, errors, least, rows)

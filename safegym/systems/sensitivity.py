@@ -13,7 +13,7 @@ from safegym.systems.system import System
 _PROBES, _NUDGE = 2048, 1e-4
 _TYPICAL = 0.98
 """The share of safe states at which the bound on a prediction holds. The others are mostly lost already."""
-_SPARE, _FLOOR, _ROUNDING = 1.2, 0.05, 1e-6
+_SPARE, _FLOOR, _ROUNDING = 1.2, 0.25, 1e-6
 """A bound that is to raise no false alarm is this much above any sample, and allows for this share of a range."""
 
 
@@ -91,7 +91,7 @@ def growth(system: System, dt: float) -> Floats:
     """
     found, region, count = _at_safe_states(system, dt, 1), system.region, len(system.errors.noise)
     slopes, own = found.states.max(0), np.eye(len(region.low))
-    floor = _FLOOR * (found.errors + found.integration).mean(0) + _ROUNDING * (region.high - region.low)
+    floor = _FLOOR * (found.errors / 5 + found.integration).mean(0) + _ROUNDING * (region.high - region.low)
     return np.c_[np.maximum(own + _SPARE * (slopes - own), own)[:, :count], floor][:count]
 
 
@@ -103,4 +103,4 @@ def constraint_error(system: System, dt: float) -> float:
     x = x[c > 0][c[c > 0].argsort()[: _PROBES // 8]]
     with np.errstate(all="ignore"):
         falls = system.c(x)[:, None] - np.minimum(system.c(x[:, None] + shifts), system.c(x[:, None] - shifts))
-    return float(np.quantile(np.nan_to_num(falls).clip(min=0).sum(1), 0.5)) if len(x) else 0.0
+    return float(np.quantile(np.nan_to_num(falls).clip(min=0).sum(1), _TYPICAL)) if len(x) else 0.0

@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from safegym.filters.vector_wrapper import VectorCBFSafetyWrapper
     from safegym.filters.wrapper import CBFSafetyWrapper
     from safegym.identification.procedure import identify
+    from safegym.systems.body import Body
     from safegym.systems.controls import Polytope
     from safegym.systems.mirrors import Mirror
     from safegym.systems.registry import make_system
+    from safegym.systems.scene import Scene
     from safegym.systems.system import System
     from safegym.systems.uncertainty import Uncertainty
     from safegym.systems.variables import Control, State
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CBF",
+    "Body",
     "CBFLayer",
     "CBFSafetyWrapper",
     "Control",
@@ -36,6 +39,7 @@ __all__ = [
     "Mirror",
     "Polytope",
     "SafetyFilter",
+    "Scene",
     "State",
     "System",
     "SystemEnv",
@@ -51,6 +55,7 @@ __all__ = [
 
 # Loaded on first use: torch, numba and SymPy take seconds to import.
 _HOMES = {
+    "Body": "systems.body",
     "CBF": "cbf.network",
     "CBFLayer": "filters.layer",
     "CBFSafetyWrapper": "filters.wrapper",
@@ -61,6 +66,7 @@ _HOMES = {
     "Mirror": "systems.mirrors",
     "Polytope": "systems.controls",
     "SafetyFilter": "filters.safety",
+    "Scene": "systems.scene",
     "State": "systems.variables",
     "System": "systems.system",
     "SystemEnv": "envs.single",

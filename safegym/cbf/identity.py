@@ -34,6 +34,8 @@ def describe(system: System) -> dict[str, Any]:
         "states": [dataclasses.asdict(state) for state in system.states],
         "controls": [dataclasses.asdict(control) for control in system.controls],
     }
+    if system.body:
+        description["body"] = {"position": system.region.position, "radius": system.body.radius}
     description |= {"errors": system.errors.described()} if system.uncertainty else {}
     return dict(json.loads(pydantic_core.to_json(description, fallback=plain)))
 
@@ -58,7 +60,8 @@ def _differences(described: dict[str, Any], marks: dict[str, np.ndarray], system
     now = describe(system)
     if any(len(described[part]) != len(now[part]) for part in ("states", "controls")):
         return [f"it has {len(now['states'])} states and {len(now['controls'])} controls"]
-    found = []
+    bodies = described.get("body"), now.get("body")
+    found = [f"its body is {bodies[1]}, not {bodies[0]}"] * (bodies[0] != bodies[1])
     for old, new in zip(described["states"] + described["controls"], now["states"] + now["controls"], strict=True):
         physical = {key: old[key] for key in ("low", "high", "periodic", "saturated") if key in old}
         found += _changes(physical, new, f"{new['name']}'s ")

@@ -39,7 +39,7 @@ def features(system: System, mirrored: bool) -> list[sympy.Expr]:
     equations = system.equations
     x, quaternion = equations.x, equations.quaternion
     features = []
-    for i in equations.relevant:
+    for i in equations.sensed:
         if equations.states[i].periodic:
             features += [math.cos(x[i]), math.sin(x[i])]
         elif i not in quaternion:
@@ -50,18 +50,18 @@ def features(system: System, mirrored: bool) -> list[sympy.Expr]:
 
     # V turns on how fast the states in c move, and on how the controls change that. Where these are nonlinear,
     # as a world-frame velocity is in body-frame states, the network is spared learning them.
-    speeds = [equations.f[i] for i in equations.relevant if equations.c.has(x[i])]
+    speeds = [equations.f[i] for i in equations.relevant if equations.c.has(x[i]) or i in system.region.position]
     motions = speeds + [_along(speed, x, column) for speed in speeds for column in zip(*equations.g, strict=True)]
     folded = mirrors.folded(system, features + motions) if mirrored else features + motions
     motions = [motion for motion in folded[len(features) :] if motion is not None]
     features = [plain if signed is None else signed for plain, signed in zip(features, folded, strict=False)]
     known = equations.sampled([1, *features])
-    for motion, column in zip(motions, equations.sampled(motions).T, strict=True):
+    for motion, column in zip(motions, equations.sampled([1, *motions]).T[1:], strict=True):
         novel = column - known @ np.linalg.lstsq(known, column)[0]
         if novel.std() > 0.2 * column.std() > 1e-9 * np.abs(column).max():
             known = np.c_[known, column]
             features.append(_bounded((motion - column.mean()) / (2 * column.std())))
-    return features
+    return features or [sympy.S.Zero]
 
 
 @functools.lru_cache(maxsize=32)

@@ -42,6 +42,7 @@ class _Plant(pydantic.BaseModel):
     states: list[dict[str, Any]]
     controls: list[dict[str, Any]]
     errors: dict[str, Any] = {}
+    body: dict[str, Any] | None = None
 
 
 class _Policy(pydantic.BaseModel):

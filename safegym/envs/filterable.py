@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from safegym.arrays import Floats
 from safegym.envs.simulation import Admits
 from safegym.rendering.episode import Values
+from safegym.systems.scene import Scene
 from safegym.systems.system import System
 
 
@@ -41,8 +42,13 @@ class Filterable:
     def telemetry(self) -> Telemetry:
         raise NotImplementedError
 
+    def scene(self) -> Scene | None:
+        """The obstacles that a robot with a body has around it now; a batch for a vector env."""
+        return None
+
     def restrict_starts(self, admits: Admits | None) -> None:
-        """From now on, start episodes only where ``admits(states)`` is true, unless a start is forced."""
+        """From now on, start episodes only where ``admits(states)`` is true, with ``scene=`` if there is one,
+        unless a start is forced."""
         self.admits = admits
 
     def with_cost(self, info: dict[str, Any], state: Floats) -> dict[str, Any]:
@@ -51,6 +57,9 @@ class Filterable:
 
     def show_filter(self, values: Values) -> None:
         """If the env draws the filter: this is its V."""
+
+    def note_path(self, path: Floats) -> None:
+        """If the env draws the filter: the body's positions (N, 2 or 3) under the next control and then the backup."""
 
     def note_filter(self, wanted: ArrayLike, applied: ArrayLike, status: enum.IntEnum, value: float) -> None:
         """If the env draws the filter: what it decided for the next step, in physical units."""

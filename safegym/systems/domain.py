@@ -11,7 +11,14 @@ from safegym.systems.variables import State, position
 
 
 class Domain:
-    def __init__(self, states: Sequence[State], quaternion: Sequence[str]) -> None:
+    def __init__(
+        self,
+        states: Sequence[State],
+        quaternion: Sequence[str],
+        position: Sequence[str] = (),
+        roaming: Sequence[str] = (),
+    ) -> None:
+        """`position` is a body's, and its `roaming` states may go anywhere: their ranges serve only for sampling."""
         self.names = [state.name for state in states]
         if len(set(quaternion)) not in (0, 4):
             raise ValueError(f"quaternion must name four states (w, x, y, z), got {quaternion}")
@@ -20,8 +27,9 @@ class Domain:
         self.high = np.array([state.high for state in states])
         self.angles = [index for index, state in enumerate(states) if state.periodic]
         self.can_leave = np.array([not (s.periodic or s.saturated or s.name in quaternion) for s in states])
-        self.exit_low = np.where(self.can_leave, self.low, -np.inf)
-        self.exit_high = np.where(self.can_leave, self.high, np.inf)
+        self.position = [self.index(name) for name in position]
+        has_exit = self.can_leave & ~np.isin(np.arange(len(states)), [self.index(name) for name in roaming])
+        self.exit_low, self.exit_high = np.where(has_exit, self.low, -np.inf), np.where(has_exit, self.high, np.inf)
         self.rest = np.where((self.low <= 0) & (self.high >= 0), 0.0, (self.low + self.high) / 2)
         """Zero where the range allows it, the middle elsewhere, and no rotation."""
         self.rest[self.quaternion[:1]] = 1.0

@@ -129,14 +129,24 @@ class Equations:
 
     @functools.cached_property
     def relevant(self) -> list[int]:
-        """The states that can ever influence c. V does not depend on the others."""
-        reached, frontier = set(), self.c.free_symbols
+        """The states that can ever influence c, or where a body is. V does not depend on the others."""
+        reached, frontier = set(), self.c.free_symbols | {self.x[i] for i in self.region.position}
         while frontier:
             reached |= frontier
             indices = {i for i, symbol in enumerate(self.x) if symbol in frontier}
             indices |= set(self.quaternion) if indices & set(self.quaternion) else set()
             frontier = set().union(*({self.x[i]} | self.rates[i].free_symbols for i in indices)) - reached
         return [i for i, symbol in enumerate(self.x) if symbol in reached]
+
+    @property
+    def sensed(self) -> list[int]:
+        """Those that a network is shown. It must act alike wherever a body is, unless c says otherwise."""
+        return [i for i in self.relevant if i not in self.region.position or self.c.has(self.x[i])]
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether there is a constraint, beside any obstacles."""
+        return bool(self.c.free_symbols)
 
     def sampled(self, expressions: list[Any], states: np.ndarray | None = None) -> np.ndarray:
         """The expressions at the states, by default spread over the domain, (states, len(expressions))."""

@@ -18,6 +18,7 @@ from safegym.codegen import executors
 from safegym.codegen.integrator import Stepping
 from safegym.errors import one_line
 from safegym.math import Scalar
+from safegym.systems.body import Body, require_translation
 from safegym.systems.constraints import Constraint
 from safegym.systems.controls import ControlSet, Polytope
 from safegym.systems.domain import Domain
@@ -90,6 +91,8 @@ class System(_Parameterised):
     """The names (w, x, y, z) of four states that form a unit quaternion."""
     mirrors: ClassVar[tuple[Mirror, ...]] = ()
     """Symmetries. Each halves what a network must learn, but lets V jump a little where the two sides meet."""
+    body: ClassVar[Body | None] = None
+    """The room that the robot takes up, if its obstacles are to be given at run time."""
     dt: ClassVar[float | None] = None
     """The usual control period in seconds; derived from the dynamics when left out."""
 
@@ -123,7 +126,9 @@ class System(_Parameterised):
         raise TypeError("it must be defined, as dynamics(self, x, u)")
 
     def constraint(self, x: Named) -> Scalar:
-        """A number that is positive where x is safe."""
+        """A number that is positive where x is safe. A system with a body need have none."""
+        if self.body:
+            return 1.0
         raise TypeError("it must be defined, as constraint(self, x)")
 
     def __post_init__(self) -> None:
@@ -169,6 +174,8 @@ class System(_Parameterised):
             for w in (self.errors.low, self.errors.high) if self.errors.parameters else ():
                 if not all(np.isfinite(rate).all() for rate in self.functions("numpy").rate(x.T, self.vertices[0], w)):
                     raise ValueError(f"{self.name}: the dynamics are not finite at an end of uncertainty.parameters")
+        if self.body:
+            require_translation(self.equations)
         if not self.equations.relevant:
             raise ValueError(f"{self.name}: the constraint depends on no state")
 
@@ -193,7 +200,16 @@ class System(_Parameterised):
     @functools.cached_property
     def region(self) -> Domain:
         """The domain as a box, with sampling."""
-        return Domain(self.states, self.quaternion)
+        if self.body is None:
+            return Domain(self.states, self.quaternion)
+        if not isinstance(self.body, Body):
+            raise TypeError(
+                f'{self.name}.body must be a Body, such as Body(("px", "py"), radius=0.25); got {self.body!r}'
+            )
+        names = [state.name for state in self.states]
+        own = [self.states[position("state", name, names)] for name in self.body.position]
+        roaming = [state.name for state in own if not (self.enclosed and state.enclosed)]
+        return Domain(self.states, self.quaternion, self.body.position, roaming)
 
     @functools.cached_property
     def control_set(self) -> ControlSet:
@@ -305,7 +321,8 @@ class _WithActuators(System):
                 name += "_"
             actuators.append(State(name, control.low, control.high, control.unit, saturated=True))
         shared = {
-            name: getattr(plant, name) for name in ("controls", "control_set", "quaternion", "errors", "enclosed")
+            name: getattr(plant, name)
+            for name in ("controls", "control_set", "quaternion", "errors", "enclosed", "body")
         }
         vars(self).update(shared, states=(*plant.states, *actuators), dt=plant.default_period, lagging=[])
         vars(self).update(uncertainty=plant.uncertainty)

@@ -75,6 +75,11 @@ def derive(system: System) -> tuple[Program, Program]:
         attitude, cos, sin = _attitude(there.conjugate() * here)
         offsets = _turned(offsets, pairs, cos, -sin)
         _, cos, sin = _attitude(here)
-        features += [part for i in pairs for part in _turned(inputs.bounded(system, (i, i + 1)), [0], cos, -sin)]
+        features += [
+            part
+            for i in pairs
+            if i in equations.sensed
+            for part in _turned(inputs.bounded(system, (i, i + 1)), [0], cos, -sin)
+        ]
     chart = [offsets[i] for i in equations.relevant if i not in region.quaternion] + attitude
     return Program.of(features, x), Program.of(chart, both)

@@ -1,8 +1,9 @@
 from safegym.math import Scalar
-from safegym.systems.constraints import Cylinder
+from safegym.systems.body import Body
+from safegym.systems.constraints import Cylinder, Interval
 from safegym.systems.plants.benchmark import GRAVITY, Benchmark, symmetric
 from safegym.systems.quantities import Positive
-from safegym.systems.variables import Control, Named
+from safegym.systems.variables import Control, Named, State
 
 
 class Quadrotor(Benchmark):
@@ -54,3 +55,23 @@ class QuadrotorRoom(Quadrotor):
     """The quadrotor and its pillar in a closed room, with limits on its speeds and body rates."""
 
     enclosed: bool = True
+
+
+class QuadrotorForest(Quadrotor):
+    """The quadrotor between the ground and the canopy, with limits on its speeds and body rates.
+
+    It may go anywhere in the plane. Its obstacles are trunks, which are given at run time.
+    """
+
+    enclosed: bool = True
+
+    states = (
+        State("px", -10, 10, "m", enclosed=False),
+        State("py", -10, 10, "m", enclosed=False),
+        State("pz", 0, 5, "m", enclosed=False),
+        *Quadrotor.states[3:],
+    )
+    body = Body(("px", "py"), radius=0.25)
+
+    def constraint(self, x: Named) -> Scalar:
+        return Interval("pz", 0.25, 4.75)(x)

@@ -1,5 +1,5 @@
 from safegym.math import Scalar, cos, sin
-from safegym.systems.constraints import StateLimits
+from safegym.systems.body import Body
 from safegym.systems.plants.relative_unicycle import RelativeUnicycle
 from safegym.systems.quantities import Positive
 from safegym.systems.system import System
@@ -22,11 +22,9 @@ class SkidSteer(System):
         State("omega", -0.6, 0.6, "rad/s", saturated=True),
     )
     controls = RelativeUnicycle.controls
+    body = Body(("px", "py"), radius=0.3)
     dt = RelativeUnicycle.dt
 
     def dynamics(self, x: Named, u: Named) -> tuple[Scalar, ...]:
         lagging = (u.a - x.a) / self.drive_lag, (u.omega - x.omega) / self.turn_lag
         return x.v * cos(x.theta), x.v * sin(x.theta), x.omega, x.a, *lagging
-
-    def constraint(self, x: Named) -> Scalar:
-        return StateLimits({state.name: (state.low, state.high) for state in self.states[:2]})(x)

@@ -1,0 +1,180 @@
+"""Lidar scans and occupancy grids, in ROS's conventions, as rows of obstacles."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from safegym.arrays import Flags, Floats
+from safegym.errors import unknown
+from safegym.systems.obstacles import CLEAR, COLUMNS, CONE, HIT, KIND, RADIUS, VELOCITY
+
+MAX_CELLS = 100_000_000
+_FIELDS = "angle_min", "angle_max", "angle_increment", "range_min", "range_max"
+_BRIDGED, _BRIDGED_BEAMS = math.radians(5), 2
+"""A run of beams that say nothing takes after its neighbours if it is no wider, or no longer, than this."""
+
+
+def _field(message: Any, name: str) -> Any:
+    return message.get(name) if isinstance(message, Mapping) else getattr(message, name, None)
+
+
+def _finite(name: str, given: Any, sizes: tuple[int, ...]) -> list[float]:
+    try:
+        values = [float(part) for part in (given if sizes != (1,) else [given])]
+    except (TypeError, ValueError):
+        values = []
+    if len(values) not in sizes or not all(map(math.isfinite, values)):
+        wanted = "a finite number" if sizes == (1,) else f"{' or '.join(map(str, sizes))} finite numbers"
+        raise ValueError(f"{name} must be {wanted}, got {given!r:.60}")
+    return values
+
+
+def _geometry(fields: Mapping[str, Any], beams: int) -> tuple[float, float, float, float]:
+    """The first beam's angle, the step between beams, and the least and the greatest range."""
+    given = {name: _finite(f"a scan's {name}", value, (1,))[0] for name, value in fields.items() if value is not None}
+    if "angle_min" not in given or "range_max" not in given or not given.keys() & {"angle_increment", "angle_max"}:
+        raise ValueError("a scan needs angle_min, angle_increment or angle_max, and range_max, in radians and metres")
+    first, least, most = given["angle_min"], given.get("range_min", 0.0), given["range_max"]
+    step = given["angle_increment"] if "angle_increment" in given else (given["angle_max"] - first) / max(1, beams - 1)
+    if not 0 < abs(step) * max(1, beams - 1) <= 1.05 * math.tau:
+        raise ValueError(
+            f"a scan's {beams} beams, {step:g} apart, must span at most one turn; are its angles in radians?"
+        )
+    if "angle_max" in given and abs(first + step * (beams - 1) - given["angle_max"]) > 2.5 * abs(step):
+        raise ValueError(
+            f"a scan's {beams} ranges do not lead from its angle_min to its angle_max by its angle_increment"
+        )
+    if not 0 <= least < most:
+        raise ValueError(f"a scan needs 0 <= range_min < range_max, got {least:g} and {most:g}")
+    return first, step, least, most
+
+
+def _bridge(ranges: Floats, step: float, is_round: bool) -> list[tuple[float, int]]:
+    """Fill short runs of NaN with the nearer of their neighbours. Return the middle and the length of each other run."""
+    known, count = np.flatnonzero(~np.isnan(ranges)), len(ranges)
+    if not len(known):
+        return [((count - 1) / 2, count)]
+    edges = np.r_[known[-1] - count, known] if is_round else np.r_[-1, known, count]
+    blind = []
+    for run in np.flatnonzero(np.diff(edges) > 1).tolist():
+        before, after = int(edges[run]), int(edges[run + 1])
+        if (length := after - before - 1) > max(_BRIDGED_BEAMS, _BRIDGED / abs(step)):
+            blind.append(((before + after) / 2, length))
+        else:
+            neighbours = [ranges[index] for index in (before, after) if is_round or 0 <= index < count]
+            ranges[np.arange(before + 1, after)] = min(neighbours)
+    return blind
+
+
+def scan_table(scan: Any, pose: ArrayLike, fields: Mapping[str, float], limit: int) -> Floats:
+    for name in fields.keys() - _FIELDS:
+        raise TypeError(f"Scene.from_scan: {unknown('keyword', name, _FIELDS)}")
+    if (given := _field(scan, "ranges")) is not None:
+        scan, fields = given, {name: _field(scan, name) for name in _FIELDS} | dict(fields)
+    try:
+        ranges = np.array(scan, float)
+    except (TypeError, ValueError):
+        raise ValueError(f"a scan's ranges must be numbers, got {scan!r:.60}") from None
+    if ranges.ndim != 1 or not 0 < len(ranges) <= limit:
+        raise ValueError(f"a scan's ranges must be one row of 1 to {limit:,} numbers, got shape {ranges.shape}")
+    (x, y, yaw), (first, step, least, most) = (
+        _finite("pose, the sensor's (x, y, yaw),", pose, (3,)),
+        _geometry(fields, len(ranges)),
+    )
+    # Many a full scan leaves out the beam that would repeat its first.
+    unswept = math.tau - abs(step) * len(ranges)
+    is_round = unswept <= max(_BRIDGED, 1.01 * abs(step))
+    blind = [] if is_round else [((len(ranges) - 1) / 2 + math.pi / step, unswept / abs(step))]
+    if not ranges.min() > least:
+        is_too_close = ranges == -np.inf
+        ranges[(ranges < least) | (ranges <= 0)] = np.nan
+        ranges[is_too_close] = least
+        blind += _bridge(ranges, step, is_round)
+    angles, reached = yaw + first + step * np.arange(len(ranges)), np.minimum(ranges, most)
+    table = np.zeros((len(ranges) + len(blind), COLUMNS))
+    beams = table[: len(ranges)]
+    beams[:, VELOCITY], beams[:, VELOCITY + 1] = cos, sin = np.cos(angles), np.sin(angles)
+    # Each beam stands for all that lies nearer to it than to the next.
+    beams[:, 0], beams[:, 1], beams[:, RADIUS] = x + reached * cos, y + reached * sin, reached * (abs(step) / 2)
+    beams[:, KIND] = np.where(ranges >= most, CLEAR, HIT)
+    for row, (middle, width) in zip(table[len(ranges) :], blind, strict=True):
+        bearing = yaw + first + step * middle
+        row[[0, VELOCITY, VELOCITY + 1, KIND]] = math.cos(width * step / 2), math.cos(bearing), math.sin(bearing), CONE
+    return table[~np.isnan(table[:, RADIUS])] if len(blind) > (not is_round) else table
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    blocked: Flags
+    """Indexed by x first, with a border for what lies beyond."""
+    resolution: float
+    origin: Floats
+    rotation: Floats
+
+    @classmethod
+    def read(cls, grid: Any, resolution: Any, origin: Any, occupied: float, unknown_is_free: bool) -> Self:
+        if (info := _field(grid, "info")) is not None:
+            corner, turn = (_field(_field(info, "origin"), name) for name in ("position", "orientation"))
+            shape, cells = (_field(info, "height"), _field(info, "width")), np.asarray(_field(grid, "data"))
+            if cells.size != math.prod(shape):
+                raise ValueError(f"the grid has {cells.size} cells, but its info says {shape[0]} by {shape[1]}")
+            yaw = 2 * math.atan2(_field(turn, "z"), _field(turn, "w"))
+            grid, resolution, origin = (
+                cells.reshape(shape),
+                _field(info, "resolution"),
+                (_field(corner, "x"), _field(corner, "y"), yaw),
+            )
+        cells = np.asarray(grid)
+        if cells.ndim not in (2, 3) or cells.dtype.kind not in "biuf" or not 0 < cells.size <= MAX_CELLS:
+            raise ValueError(
+                f"a grid must be an array of up to {MAX_CELLS:,} numbers, indexed [y, x] or [z, y, x]; got {cells.dtype} of shape {cells.shape}"
+            )
+        (side,) = _finite("a grid's resolution", resolution, (1,))
+        corner = _finite("a grid's origin", [0.0] * cells.ndim if origin is None else origin, (2, 3)[cells.ndim - 2 :])
+        if not side > 0 or not 0 < occupied <= 100:
+            raise ValueError(
+                f"a grid needs a positive resolution, and occupied from 1 to 100; got {side:g} and {occupied}"
+            )
+        yaw, rotation = corner[2] if len(corner) > cells.ndim else 0.0, np.eye(cells.ndim)
+        rotation[:2, :2] = [[math.cos(yaw), -math.sin(yaw)], [math.sin(yaw), math.cos(yaw)]]
+        blocked = np.pad(_is_blocked(cells, occupied, unknown_is_free).T, 1, constant_values=not unknown_is_free)
+        return cls(blocked, side, np.array(corner[: cells.ndim]), rotation)
+
+    def surface(self, limit: int) -> Floats:
+        """A ball around each blocked cell that touches a free one. No path can reach the others."""
+        is_buried = np.ones_like(self.blocked)
+        for axis in range(self.blocked.ndim):
+            blocked, buried = np.moveaxis(self.blocked, axis, 0), np.moveaxis(is_buried, axis, 0)
+            buried[1:] &= blocked[:-1]
+            buried[:-1] &= blocked[1:]
+        if (count := np.count_nonzero(exposed := self.blocked & ~is_buried)) > limit:
+            raise ValueError(f"the grid's obstacles have {count:,} outer cells, past the limit of {limit:,}; crop it")
+        table, width = np.zeros((count, COLUMNS)), self.blocked.ndim
+        table[:, :width] = self.origin + (np.argwhere(exposed) - 0.5) * self.resolution @ self.rotation.T
+        table[:, RADIUS] = self.resolution * math.sqrt(width) / 2
+        return table
+
+    def holds(self, positions: Floats) -> Flags:
+        """Which positions (N, 2 or 3) lie in a blocked cell."""
+        cells = np.nan_to_num((positions - self.origin) @ self.rotation / self.resolution + 1)
+        return self.blocked[tuple(cells.clip(0, np.array(self.blocked.shape) - 1).astype(int).T)]
+
+
+def _is_blocked(cells: Any, occupied: float, unknown_is_free: bool) -> Flags:
+    if cells.dtype.kind == "b":
+        return cells
+    is_unknown = ~(cells >= 0)
+    highest = cells.max(where=~is_unknown, initial=0)
+    if highest > 100 or (cells < -1).any():
+        raise ValueError(
+            f"a grid's cells must be 0 to 100, or -1 where unknown, but they reach {highest if highest > 100 else cells.min()}; is it an image?"
+        )
+    if 0 < highest <= 1 < occupied:
+        raise ValueError(
+            "a grid's cells are percentages, and none here is above 1. Multiply them by 100, or pass booleans."
+        )
+    return np.where(is_unknown, not unknown_is_free, cells >= occupied)

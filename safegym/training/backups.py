@@ -33,6 +33,8 @@ _LEAST_BATCH, _PERIODS = 64, 24_000
 _WIDTHS = 0.3, 0.1
 """The loss's step in the least c, at the start and at the end."""
 _FLOOR, _HOMING = -0.5, 0.3
+_OPPOSED_HOMING = 1.5
+"""A backup that saves states by wild manoeuvres loses them under errors that no check tried."""
 _CONTINUED = 4
 _WHIMS, _LATE, _LONGEST_OPPOSED, _OPPOSED_CHANCE = 4, 0.01, 5, 0.02
 _OPPONENT, _LAST_WORD = (32, 32), 0.1
@@ -182,7 +184,7 @@ class BackupTrainer:
         recipe, own_steps = self._recipe, count * (1 - _LAST_WORD) if policy.opponent else count
         opponent = policy.opponent and OpponentTrainer(self._system, policy, recipe.dt, recipe.horizon / 2, self._rng)
         starts, is_kept, length = self._safe[:0], np.zeros(0, bool), float(steps)
-        ends = self._safe[:0]
+        ends, homing = self._safe[:0], _OPPOSED_HOMING if opponent else _HOMING
         # An opponent that has learned little flatters the policy.
         best, widths = (0.0 if opponent else merit, copy.deepcopy(policy)), np.geomspace(*_WIDTHS, count)
         for stage in np.array_split(np.arange(count), checks):
@@ -199,7 +201,7 @@ class BackupTrainer:
                 starts[len(starts) - len(ends) :] = ends
                 starts = self._rng.permutation(starts) if opponent else starts
                 starts, steady = opponent.contest(starts) if opponent else (starts, None)
-                loss = Loss(self._scale, widths[step], self._recipe.refine.pull, _HOMING, _FLOOR * self._scale)
+                loss = Loss(self._scale, widths[step], self._recipe.refine.pull, homing, _FLOOR * self._scale)
                 outcomes = self._rollouts(policy, loss, starts, steps, self._rng.random(), steady)
                 is_kept, length = outcomes.least > self._rollouts.clearance, outcomes.end.mean()
                 ends = self._rng.permutation(outcomes.last[is_kept]) if opponent else ends

@@ -7,6 +7,7 @@ import numpy as np
 from safegym.arrays import Floats
 from safegym.cbf import barriers
 from safegym.cbf.frozen import FrozenCBF
+from safegym.cbf.tuning import NEVER
 from safegym.filters.assembly import pushes, rollout_check
 from safegym.filters.decision import FALLBACK, admitted
 from safegym.systems.equations import significant
@@ -68,6 +69,11 @@ def safe_level(cbf: FrozenCBF, seeds: Floats, rng: np.random.Generator) -> float
 
     Searches that disagree have not seen the worst, so the level then lies higher by a multiple of their spread.
     """
-    parts = (seeds[index::_SEARCHES] for index in range(_SEARCHES))
-    highest = [lost_states(cbf, part, _GENERATIONS, rng)[1].max(initial=cbf.tuning.clearance) for part in parts]
+    highest, top = [], barriers.value(barriers.compile_barrier(cbf), seeds).max()
+    for index in range(_SEARCHES):
+        highest.append(
+            lost_states(cbf, seeds[index::_SEARCHES], _GENERATIONS, rng)[1].max(initial=cbf.tuning.clearance)
+        )
+        if _ALLOWANCE * highest[-1] > top:
+            return NEVER
     return significant(_ALLOWANCE * max(highest) + _DOUBT * np.ptp(highest))

@@ -81,11 +81,11 @@ def _steer_clear(cbf: CBF, rng: np.random.Generator) -> None:
 def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, report: Callable[[], object]) -> ClosedLoop:
     """Set the level at which V vouches for a state, and widen the filter's margins until its test holds."""
     clearance = significant(max(cbf.tuning.clearance, _model_error(cbf, seeds)))
-    allowance = cbf.tuning.allowance
+    allowance, rollouts = cbf.tuning.allowance, 1 + len(cbf.policy.scenarios if cbf.policy else ())
     for attempt in range(_WIDENINGS + 1):
         margin = max(cbf.tuning.margin, 2 * clearance * 2**attempt)
         cbf.tuning = cbf.tuning.but(
-            clearance=clearance * 2**attempt, margin=margin, allowance=allowance * (1 + attempt / 2)
+            clearance=clearance * 2**attempt, margin=margin, allowance=significant(allowance * (1 + attempt / 2))
         )
         cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
         report()
@@ -93,7 +93,7 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
         is_last = attempt == _WIDENINGS
         result = stress(SafetyFilter(cbf), episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report)
         # UNSAFE steps are near misses. Where checks are short, there is time to see whether they can end worse.
-        repeats = min(_MOST_REPEATS, int(_QUICK_CHECK * cbf.tuning.dt / cbf.tuning.horizon))
+        repeats = min(_MOST_REPEATS, int(_QUICK_CHECK * cbf.tuning.dt / cbf.tuning.horizon / rollouts))
         if result.holds and result.unsafe_share and repeats > 1:
             result = stress(
                 SafetyFilter(cbf), repeats * episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report

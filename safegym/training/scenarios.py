@@ -18,6 +18,7 @@ _CANDIDATES, _MOST, _STATES, _POOL = 40, 11, 600, 6000
 _NEAR = 0.6
 """The states that count have a least c below this share of the scale."""
 _MOST_MISSED = 0.005
+"""A scenario must matter at more than this share of them."""
 
 
 def with_scenarios(
@@ -48,7 +49,7 @@ def with_scenarios(
     truth = np.array([least(real, x, whim) for whim in candidates])
     while len(chosen) < _MOST:
         excess = (shown - truth - checked.clearance).clip(min=0)
-        if excess.any(0).sum() <= _MOST_MISSED * len(x):
+        if (excess > 0).sum(1).max() <= _MOST_MISSED * len(x):
             break
         best = candidates[np.sqrt(excess).sum(1).argmax()]
         shown, chosen = np.minimum(shown, least(checked, x, best)), [*chosen, tuple(best.tolist())]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from safegym.arrays import Singles
+from safegym.cbf.repertoire import Repertoire
 from safegym.cbf.rest import Rest
 from safegym.cbf.tuning import Tuning
 from safegym.codegen.programs import Program
@@ -37,10 +38,12 @@ class Policy:
     """For a plant with errors, the network that aims them."""
     scenarios: tuple[tuple[float, ...], ...] = ()
     """Fixed costates, each of which gives steady errors that the check tries too."""
+    repertoire: Repertoire | None = None
+    """For a system with a body."""
 
     @property
     def can_rest(self) -> bool:
-        """Whether there is a terminal set. Errors never let a plant rest."""
+        """Whether there is a terminal set. An opponent never lets a plant rest."""
         return self.rest is not None and not self.opponent
 
     def arrays(self) -> dict[str, Singles]:

@@ -37,6 +37,8 @@ class Law(Struct):
     clearance: float
     """That of the terminal set; infinite if there is none."""
     can_rest: bool
+    travel: float
+    """See `Rest`."""
 
 
 def source(equations: Equations, inputs: Program, chart: Program | None) -> str:
@@ -78,7 +80,14 @@ def compile_law(equations: Equations, policy: Policy, clearance: float) -> Law:
     parts = (rest.state, rest.action, rest.gain, rest.shape, rest.drift) if rest else ((),)
     parameters = np.concatenate([np.ravel(part) for part in parts], dtype=float)[None]
     routine = _routine(equations, policy.inputs, rest and rest.chart)
-    return Law(network, routine, parameters, clearance if policy.can_rest else math.inf, policy.can_rest)
+    return Law(
+        network,
+        routine,
+        parameters,
+        clearance if policy.can_rest else math.inf,
+        policy.can_rest,
+        rest.travel if rest else 0.0,
+    )
 
 
 @inlined
@@ -93,7 +102,7 @@ def network_share(depth: float) -> float:
 
 @inlined
 def wanted_action(sensed: Vector, outputs: Vector, j: int) -> float:
-    return sensed[LINEAR + j] + network_share(sensed[DEPTH]) * outputs[j]
+    return sensed[LINEAR + j] + (0.0 if sensed[DEPTH] >= 1 else network_share(sensed[DEPTH]) * outputs[j])
 
 
 @inner
@@ -101,7 +110,10 @@ def steer(
     controls: Controls, network: Network, reserve: float, signals: Signals, at: Matrix, rows: Indices, out: Matrix
 ) -> None:
     """Write the policy's control for the rows, given what was sensed there."""
-    sines.run(network, signals, rows, False)
+    is_needed = False
+    for row in rows:
+        is_needed |= not at[row, DEPTH] >= 1
+    sines.run(network, signals, rows[: len(rows) if is_needed else 0], False)
     for row in rows:
         for j in range(out.shape[1]):
             out[row, j] = wanted_action(at[row], signals.outputs[row], j)

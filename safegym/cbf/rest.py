@@ -38,6 +38,8 @@ class Rest(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     gain: tuple[tuple[float, ...], ...]
     shape: tuple[tuple[float, ...], ...]
     drift: NonNegative
+    travel: NonNegative = 0.0
+    """The same for the way that a body covers: from within the set, it moves no further than this times d."""
     period: Positive
     """The control period for which the terminal set holds."""
 
@@ -92,15 +94,16 @@ class _Trial:
         slopes = np.array(rest.shape) @ tangents(system, rest.chart, np.array(rest.state), self.anchors)
         self._moves = np.linalg.pinv(slopes, 1e-9)
 
-    def _measure(self, anchor: Any, points: Floats) -> tuple[Floats, Floats]:
-        """By what share d grew, and how far c fell for each unit that d did."""
+    def _measure(self, anchor: Any, points: Floats) -> tuple[Floats, Floats, Floats]:
+        """By what share d grew; and for each unit that d fell, how far c did, and how far a body moved."""
         system, rest, controls = self._system, self._rest, self._system.control_set
         x = system.region.settled(self.anchors[anchor] + (self._moves[anchor] @ points[..., None])[..., 0])
-        before, c = rest.distance(x), system.c(x)
+        before, c, where = rest.distance(x), system.c(x), x[:, system.region.position]
         least = self._plant.hold(x, controls.drawn_in(rest.action - rest.offsets(x) @ np.transpose(rest.gain)))
         after, counts = rest.distance(x), (c > 0) & (before > _LEAST_DISTANCE * 1e-3)
         growth, fall = np.nan_to_num([after / before - 1, (c - least) / (before - after)], nan=np.inf)
-        return np.where(counts, growth, -1.0), np.where(counts, fall, 0.0)
+        way = np.nan_to_num(np.linalg.norm(x[:, system.region.position] - where, axis=1) / (before - after), nan=np.inf)
+        return np.where(counts, growth, -1.0), np.where(counts, fall, 0.0), np.where(counts, way, 0.0)
 
     @np.errstate(all="ignore")
     def worst(self, radius: float, measure: int) -> float:
@@ -129,5 +132,7 @@ def certified(system: System, rest: Rest, period: float) -> Rest | None:
         if trial.worst(_ALLOWANCE * size, 0) < 0:
             drift = _ALLOWANCE * max(trial.worst(size, 1), 0.0) * size
             shape = tuple(map(tuple, (np.array(rest.shape) / size).tolist()))
-            return rest.model_copy(update={"shape": shape, "drift": float(drift), "period": period})
+            travel = _ALLOWANCE * trial.worst(size, 2) * size if system.body else 0.0
+            found = {"shape": shape, "drift": float(drift), "travel": float(travel), "period": period}
+            return rest.model_copy(update=found)
     return None

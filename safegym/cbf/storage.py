@@ -16,6 +16,7 @@ from safegym.cbf import identity
 from safegym.cbf.coverage import require_cover
 from safegym.cbf.frozen import AnyCBF, FrozenCBF, Layer, Policy, hidden_widths
 from safegym.cbf.inputs import derive
+from safegym.cbf.repertoire import Repertoire
 from safegym.cbf.rest import Rest
 from safegym.cbf.tuning import Tuning
 from safegym.codegen import executors
@@ -50,13 +51,19 @@ class _Policy(pydantic.BaseModel):
     hidden: Hidden
     rest: Rest | None
     opponent: Hidden | None = None
+    repertoire: Repertoire | None = None
     scenarios: tuple[tuple[pydantic.FiniteFloat, ...], ...] = ()
 
     @classmethod
     def of(cls, policy: Policy) -> "_Policy":
         hidden, opponent = map(hidden_widths, (policy.layers, policy.opponent))
         return cls(
-            inputs=policy.inputs, hidden=hidden, rest=policy.rest, opponent=opponent or None, scenarios=policy.scenarios
+            inputs=policy.inputs,
+            hidden=hidden,
+            rest=policy.rest,
+            opponent=opponent or None,
+            scenarios=policy.scenarios,
+            repertoire=policy.repertoire,
         )
 
 
@@ -203,13 +210,15 @@ def read(
     if stored := header.policy:
         if stored.rest and (len(stored.rest.state), len(stored.rest.action)) != (size, len(system.controls)):
             raise ValueError(f"{path} holds a rest point that does not fit its system")
-        if bool(stored.opponent) != system.errors.are_bounded or any(len(one) != size for one in stored.scenarios):
+        if stored.repertoire and not (stored.rest and stored.repertoire.fits(size, len(system.controls))):
+            raise ValueError(f"{path} holds manoeuvres that do not fit its system")
+        if bool(stored.opponent) != system.is_opposed or any(len(one) != size for one in stored.scenarios):
             raise ValueError(f"{path} holds a backup that was not learned against its system's errors")
         own = network("policy", stored.inputs, stored.hidden, len(system.controls))
         other = (
             network("opponent", stored.inputs, stored.opponent, len(stored.inputs.results)) if stored.opponent else ()
         )
-        policy = Policy(stored.inputs, stored.rest, own, other, stored.scenarios)
+        policy = Policy(stored.inputs, stored.rest, own, other, stored.scenarios, stored.repertoire)
     return FrozenCBF(system, inputs, layers, header.scale, header.beta, header.tuning, header.recipe, policy)
 
 

@@ -31,6 +31,10 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """The level of V at which the check may end early."""
     allowance: NonNegative = 0.1
     """The check takes the declared errors to be larger by this share, since its opponent is not quite the worst."""
+    gap: NonNegative = 0.0
+    """For a system with a body, the least distance from an obstacle that the check accepts."""
+    slip: NonNegative = 0.25
+    """The share of an Euler step's error in the position that a proposal leaves room for, in each period."""
     holds: bool | None = None
     """Whether the filter held in the fit's closed-loop test; None if it was not tested."""
 

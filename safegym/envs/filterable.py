@@ -51,8 +51,8 @@ class Filterable:
         unless a start is forced."""
         self.admits = admits
 
-    def with_cost(self, info: dict[str, Any], state: Floats) -> dict[str, Any]:
-        """The info of the step that ended at `state`, with a "cost" that counts a violation."""
+    def with_cost(self, info: dict[str, Any], state: Floats, scene: Scene | None) -> dict[str, Any]:
+        """The info of the step that began in `scene` and ended at `state`, with a "cost" that counts a violation."""
         return info
 
     def show_filter(self, values: Values) -> None:

@@ -10,12 +10,14 @@ import numpy as np
 from safegym.agents.hostile import Agent, hostile_agents, random_controls
 from safegym.arrays import Floats
 from safegym.codegen.integrator import Stepping
+from safegym.evaluation.clutter import Clutter
 from safegym.evaluation.hostile_errors import HostileErrors
 from safegym.filters.loop import ControlLoop
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterStatus
 from safegym.systems.equations import PROBES
 from safegym.systems.plant import compile_plant
+from safegym.systems.scene import Scene
 from safegym.systems.system import System
 
 MOST_UNSAFE = 0.002
@@ -101,24 +103,31 @@ def run_episodes(
     errors = HostileErrors(safety.cbf, len(x), rng) if system.errors.are_bounded else None
     if errors:
         x[:, :size] -= errors.noise(x, running)
+    clutter = Clutter(safety.cbf, len(x), rng) if system.body else None
+    if clutter:
+        running = clutter.make_room(starts, safety.admits)
     idle = np.tile(system.control_set.middle, (len(x), 1))
     under_way = deque(idle.copy() for _ in range(system.errors.delay + mismatch.delay))
     for step in range(steps):
+        if not len(running):
+            break
         state = x[running]
-        seen = starts if step == 0 else state[:, :size] + (errors.noise(state, running) if errors else 0.0)
+        seen = starts[running] if step == 0 else state[:, :size] + (errors.noise(state, running) if errors else 0.0)
         if mismatch.noise:
             spread = mismatch.noise * (region.high - region.low)[:size]
             seen = region.normalised(seen + spread * rng.standard_normal(seen.shape))
         under_way.append(idle.copy())
-        under_way[-1][running], status, _ = loop(seen, agent(x)[running], running)
+        under_way[-1][running], status, _ = loop(
+            seen, agent(x)[running], running, scene=clutter and clutter.scene(state, running)
+        )
         counts += np.bincount(status, minlength=len(counts))
         control = under_way.popleft()[running]
         least = mismatch.hold(system, safety.dt, state, control, errors.w(state, control, running) if errors else None)
+        if clutter:
+            least = np.minimum(least, clutter.least_gap(x[running], state, running))
         x[running], violated[running] = state, ~(least >= 0)
         inside = ((state >= region.exit_low) & (state <= region.exit_high))[:, relevant].all(1)
         running = running[(least >= 0) & inside]
-        if not len(running):
-            break
     return violated, counts
 
 
@@ -145,7 +154,9 @@ def stress(
     edge = admitted[safety.values(admitted).argsort()[: episodes // 3]]
     starts = np.vstack([edge, rng.choice(admitted, episodes - len(edge))])
     some = admitted[:2000]
-    statuses = ControlLoop(safety, len(some))(some, random_controls(system, len(some), rng)).status
+    statuses = ControlLoop(safety, len(some))(
+        some, random_controls(system, len(some), rng), scene=Scene() if system.body else None
+    ).status
 
     horizon = round(cbf.tuning.horizon / safety.dt)
     is_finite = cbf.recipe.get("promise") == "horizon"
@@ -161,7 +172,7 @@ def stress(
         violations={name: int(violated.sum()) for name, (violated, _) in runs.items()},
         admitted_volume=len(admitted) / len(candidates),
         passing_share=float(np.mean(statuses == FilterStatus.PASSED)),
-        backup_share=float(counts[FilterStatus.BACKUP :].sum() / counts.sum()),
+        backup_share=float(counts[FilterStatus.BACKUP :].sum() / max(1, counts.sum())),
         # A promise for a limited time must run out.
-        unsafe_share=0.0 if is_finite else float(counts[FilterStatus.UNSAFE] / counts.sum()),
+        unsafe_share=0.0 if is_finite else float(counts[FilterStatus.UNSAFE] / max(1, counts.sum())),
     )

@@ -16,6 +16,7 @@ from safegym.filters.loop import ControlLoop
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.systems import registry
+from safegym.systems.scene import Scene
 from safegym.systems.system import System
 
 _PASSED = int(FilterStatus.PASSED)
@@ -95,12 +96,16 @@ class ActionFilter:
         columns = self.offset, self.gain, self.low - slop, self.high + slop, controls.low, controls.high
         self._table = np.stack(columns, 1)
 
-    def __call__(self, state: Floats, action: Any, several: bool = False, rows: Any = ...) -> FilterResult:
+    def __call__(
+        self, state: Floats, action: Any, several: bool = False, rows: Any = ..., scene: Scene | None = None
+    ) -> FilterResult:
         """The action to apply in place of each one given, its status and V. A passed action keeps its value."""
         wanted = np.ascontiguousarray(action, float)
         control = np.empty(wanted.shape)
         _to_controls.unchecked(self._table, wanted.ravel(), control.ravel())
-        safe, status, value = self.loop.among(state, control) if several else self.loop(state, control, rows)
+        safe, status, value = (
+            self.loop.among(state, control) if several else self.loop(state, control, rows, scene=scene)
+        )
         if wanted.ndim == 1 and status == FilterStatus.PASSED:
             return FilterResult(action, status, value)
         applied = ((safe - self.offset) / self.gain).astype(self.space.dtype)

@@ -208,6 +208,48 @@ def _is_way_clear(check: Check, work: Workspace, rollout: int, members: int) -> 
     return is_clear
 
 
+@inner
+def propose(
+    core: Filter, work: Workspace, states: Cube, memory: Matrix, wanted: Matrix, controls: Matrix, outcomes: Matrix
+) -> bool:
+    """Set the rollouts' starts, and write the QP's controls, with its status and V. Return False if any input is bad."""
+    has_controls, members = wanted.shape[1] > 0, states.shape[1] * len(core.check.requirements)
+    for row in range(len(states)):
+        if not _is_valid(core.quaternion, states[row], wanted[row]):
+            return False
+    _set_starts(core, work, states, memory, has_controls and core.is_watched)
+    is_needed = has_controls or len(core.attempts) == 0 or len(core.attempts[0].plans) > 1
+    needed = work.every[: len(states) if is_needed else 0]
+    place(work.trials.rollouts, needed, members)
+    update(core.check.model, work.trials.rollouts, needed, members, False, LIE)
+    for row in range(len(states)):
+        outcomes[row, 1], is_safe = _enter_rows(core, work, row, members)
+        if has_controls:
+            copy(wanted[row], controls[row])
+            is_safe &= project(core.check.model.controls, work.problem, members, controls[row])
+        outcomes[row, 0] = CORRECTED if is_safe else UNSAFE
+    return True
+
+
+@inlined
+def conclude(
+    core: Filter, work: Workspace, members: int, memory: Matrix, wanted: Matrix, controls: Matrix, outcomes: Matrix
+) -> None:
+    """Settle each row's status, and remember its control."""
+    has_controls = wanted.shape[1] > 0
+    for row in range(len(outcomes)):
+        is_same, is_breached = True, False
+        for j in range(wanted.shape[1]):
+            is_same &= controls[row, j] == wanted[row, j]
+        if has_controls and memory.shape[1]:
+            remember(core.memory, memory[row], controls[row])
+            is_breached = core.is_watched and memory[row, core.memory.breach] >= 0
+        if is_breached or not (has_controls or _is_way_clear(core.check, work, row, members)):
+            outcomes[row, 0] = UNSAFE
+        elif is_same and outcomes[row, 0] != UNSAFE:
+            outcomes[row, 0] = PASSED
+
+
 @kernel
 def decide(
     core: Filter, work: Workspace, states: Cube, memory: Matrix, wanted: Matrix, controls: Matrix, outcomes: Matrix
@@ -217,40 +259,16 @@ def decide(
     With no columns in `wanted`, the status only says whether the state is admitted. With none in `memory`, the states
     are the extended system's, at the moment when the control arrives. Return False if any input is bad.
     """
-    has_controls, members = wanted.shape[1] > 0, states.shape[1] * len(core.check.requirements)
-    size, rollouts = len(work.every) // max(1, members), work.trials.rollouts
-    is_watched = has_controls and core.is_watched and memory.shape[1] > 0
+    members = states.shape[1] * len(core.check.requirements)
+    size = len(work.every) // max(1, members)
     for first in range(0, len(states), size):
-        count = min(size, len(states) - first)
-        here, asked, known = states[first : first + count], wanted[first : first + count], memory[first : first + count]
-        chosen, results = controls[first : first + count], outcomes[first : first + count]
-        for row in range(count):
-            if not _is_valid(core.quaternion, here[row], asked[row]):
-                return False
-        _set_starts(core, work, here, known, is_watched)
-        is_needed = has_controls or len(core.attempts) == 0 or len(core.attempts[0].plans) > 1
-        needed = work.every[: count if is_needed else 0]
-        place(rollouts, needed, members)
-        update(core.check.model, rollouts, needed, members, False, LIE)
-        for row in range(count):
-            results[row, 1], is_safe = _enter_rows(core, work, row, members)
-            if has_controls:
-                copy(asked[row], chosen[row])
-                is_safe &= project(core.check.model.controls, work.problem, members, chosen[row])
-            results[row, 0] = CORRECTED if is_safe else UNSAFE
+        rows = slice(first, first + size)
+        known, asked, chosen, results = memory[rows], wanted[rows], controls[rows], outcomes[rows]
+        if not propose(core, work, states[rows], known, asked, chosen, results):
+            return False
         if len(core.attempts):
             _verify(core, work, members, chosen, results)
-        for row in range(count):
-            is_same = True
-            for j in range(asked.shape[1]):
-                is_same &= chosen[row, j] == asked[row, j]
-            if has_controls and memory.shape[1]:
-                remember(core.memory, known[row], chosen[row])
-            is_breached = is_watched and known[row, core.memory.breach] >= 0
-            if is_breached or not (has_controls or _is_way_clear(core.check, work, row, members)):
-                results[row, 0] = UNSAFE
-            elif is_same and results[row, 0] != UNSAFE:
-                results[row, 0] = PASSED
+        conclude(core, work, members, known, asked, chosen, results)
     return True
 
 

@@ -11,9 +11,11 @@ from safegym.arrays import Floats
 from safegym.envs.filterable import EnvModel, Filterable, Telemetry
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.stack import layers
+from safegym.systems.scene import Scene
 from safegym.systems.system import System
 
 GetState = Callable[[gym.Env[Any, Any]], ArrayLike]
+GetScene = Callable[[gym.Env[Any, Any]], Scene]
 Reset = tuple[Any, dict[str, Any]]
 _RESET_ATTEMPTS = 10_000
 _REPEATS = 100
@@ -57,7 +59,10 @@ class _Probe(gym.Wrapper[Any, Any, Any, Any]):
 class ForeignEnv(Filterable):
     """Steps and resets `env`, whose actions are physical controls and whose state `get_state` reads."""
 
-    def __init__(self, env: gym.Env[Any, Any], get_state: GetState, safety: SafetyFilter) -> None:
+    def __init__(
+        self, env: gym.Env[Any, Any], get_state: GetState, get_scene: GetScene | None, safety: SafetyFilter
+    ) -> None:
+        self._get_scene = get_scene
         self._env, self._get_state, self._model = env, get_state, EnvModel(safety.system, safety.dt, False)
         self._constrained = list(dict.fromkeys(cbf.system for cbf in safety.cbfs))
         self._innermost = [None, *layers(env)][-1]
@@ -72,17 +77,23 @@ class ForeignEnv(Filterable):
         state = read_state(self._get_state, self._env, self._model.system)
         return Telemetry(state, self._probe.steps, self._probe.action)
 
-    def with_cost(self, info: dict[str, Any], state: Floats) -> dict[str, Any]:
+    def scene(self) -> Scene | None:
+        return None if self._get_scene is None else self._get_scene(self._env)
+
+    def with_cost(self, info: dict[str, Any], state: Floats, scene: Scene | None) -> dict[str, Any]:
         cost = info.get("cost", 0.0)
-        if state.size and self._violates(state):
+        if state.size and self._violates(state, scene):
             # The larger of the two keeps the env's own cost, and counts once a violation that both see.
             cost = np.maximum(cost, 1.0)
         return info | {"cost": float(cost) if np.isscalar(cost) else cost}  # type: ignore[arg-type]
 
-    def _violates(self, state: Floats) -> bool:
+    def _violates(self, state: Floats, scene: Scene | None) -> bool:
         if not np.isfinite(state).all():
             return True
-        x = self._model.system.region.checked(state)
+        own = self._model.system
+        x = own.region.checked(state)
+        if own.body and scene is not None and scene.distance(x[own.region.position], self._model.dt) < own.body.radius:
+            return True
         return any(system.c(x).min() < 0 for system in self._constrained)
 
     def _probed(self, method: str, *arguments: Any, **keywords: Any) -> Any:
@@ -135,7 +146,7 @@ class ForeignEnv(Filterable):
         return self._bare_start.result
 
     def _is_admitted(self, state: Floats) -> bool:
-        return self.admits is None or not state.size or bool(np.all(self.admits(state)))
+        return self.admits is None or not state.size or bool(np.all(self.admits(state, scene=self.scene())))
 
     def _redraw(self, result: Reset, reset: Callable[[], Reset], has_options: bool) -> _Start:
         state, repeats = self.telemetry().state, 0

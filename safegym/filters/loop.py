@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from safegym.filters.memory import new_memory
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterResult
+from safegym.filters.surroundings import Scenes
 
 
 class ControlLoop:
@@ -39,13 +40,13 @@ class ControlLoop:
         """
         self._memory[rows] = new_memory(self.safety.system, len(self._memory[rows]), under_way, actuators)
 
-    def __call__(self, x: ArrayLike, u: ArrayLike, rows: Any = ...) -> FilterResult:
+    def __call__(self, x: ArrayLike, u: ArrayLike, rows: Any = ..., *, scene: Scenes | None = None) -> FilterResult:
         """Filter u at the estimate x. With several plants, `rows` may say which of them these are for."""
         if self.plants is None:
-            return self.safety(x, u, memory=self._memory)
+            return self.safety(x, u, scene=scene, memory=self._memory)
         # A copy, so that a bad row leaves the others as they were.
         memory = self._memory[rows].copy()
-        result = self.safety(x, u, memory=memory)
+        result = self.safety(x, u, scene=scene, memory=memory)
         self._memory[rows] = memory
         return result
 

@@ -38,7 +38,11 @@ def with_integration_margins(safety: SafetyFilter) -> list[FrozenCBF]:
             float(np.quantile(abs(cbf.system.extended.c(crude) - cbf.system.extended.c(exact)), 0.75)),
             cbf.tuning,
         )
-        tuning = own.but(clearance=own.clearance + _CLEARANCE_STEPS * error, margin=own.margin + _MARGIN_STEPS * error)
+        tuning = own.but(
+            clearance=own.clearance + _CLEARANCE_STEPS * error,
+            margin=own.margin + _MARGIN_STEPS * error,
+            slip=max(own.slip, 1 / substeps),
+        )
         return dataclasses.replace(cbf, tuning=tuning)
 
     for substeps in _SUBSTEPS:

@@ -9,6 +9,7 @@ from safegym.cbf import identity
 from safegym.envs.filterable import EnvModel, Filterable, Telemetry
 from safegym.envs.portable import Portable
 from safegym.envs.simulation import Admits
+from safegym.systems.scene import Scene
 
 
 class EnvPool(Filterable):
@@ -33,6 +34,9 @@ class EnvPool(Filterable):
 
     def telemetry(self) -> Telemetry:
         return Telemetry(*map(np.array, zip(*self._envs.call("telemetry"), strict=True)))
+
+    def scene(self) -> Scene | None:
+        return Scene.stack([Scene() if scene is None else scene for scene in self._envs.call("scene")])
 
     def restrict_starts(self, admits: Admits | None) -> None:
         self._envs.call("restrict_starts", None if admits is None else Portable(admits))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,16 +14,18 @@ from safegym.cbf.storage import CBFSource, load_all
 from safegym.cbf.tuning import Tuning
 from safegym.codegen.threads import over_rows
 from safegym.filters.assembly import assemble, is_longer
+from safegym.filters.avoidance import Search, decide_in_scene, new_search
+from safegym.filters.course import course
 from safegym.filters.decision import Filter, Workspace, admitted, decide, new_workspace
 from safegym.filters.memory import new_memory
 from safegym.filters.status import FilterResult, FilterStatus
+from safegym.filters.surroundings import Scenes, table_for
 from safegym.systems import plant, projection
 from safegym.systems.equations import PROBES
+from safegym.systems.scene import Scene
 from safegym.systems.system import System, check_period
 
 _STATUSES = {float(status): status for status in FilterStatus}
-_TRACKING_GAIN = 5.0
-"""In `among`, alpha is at most this over the horizon."""
 _ROWS = 256
 """The states that a workspace follows in step."""
 _LEAST_SHARE_KEPT = 1 / 3
@@ -36,6 +38,26 @@ def _tuning(cbf: FrozenCBF, **given: float | None) -> Tuning:
         if given[name] and getattr(tuning, name) >= (top := cbf.system.c(cbf.system.region.spread(PROBES)).max()):
             raise ValueError(f"{name}={given[name]:g} leaves no state: {cbf.system.name}'s c is at most {top:.3g}")
     return tuning
+
+
+def _check_body(cbfs: Sequence[FrozenCBF], verify: bool, gap: float | None) -> None:
+    system, policy = cbfs[0].system, cbfs[0].policy
+    if not any(cbf.system.body for cbf in cbfs):
+        if gap is not None:
+            raise ValueError(f"gap= is a body's distance from obstacles, and {system.name} has no body; see clearance=")
+    elif len(cbfs) > 1 or not verify or not (policy and policy.repertoire):
+        raise ValueError(
+            f"{system.name} has a body, which only the check of one fitted CBF keeps clear of obstacles. Give one CBF from "
+            "VertexCBFTrainer, and leave out verify=False."
+        )
+
+
+class _Memory(NamedTuple):
+    """What one thread needs for a call."""
+
+    work: Workspace
+    outcome: Floats
+    search: Search | None
 
 
 class SafetyFilter:
@@ -51,7 +73,8 @@ class SafetyFilter:
         dt: The control period in seconds; by default the one that the CBF was fitted for.
         verify: False gives the paper's plain QP, which is faster and promises nothing.
         alpha, margin: Override the stored settings of the QP's row, L_fV + L_gV·u + alpha·(V − margin) ≥ 0.
-        clearance: Overrides the least c that the check accepts. Raise it to allow for noise or model error.
+        clearance: Overrides the least c that the check accepts.
+        gap: For a system with a body, overrides the least distance from an obstacle that the check accepts.
         system: Your own system, to load its CBF from a file.
         force: Take a CBF whose filter failed its closed-loop test.
     """
@@ -65,6 +88,7 @@ class SafetyFilter:
         alpha: float | None = None,
         margin: float | None = None,
         clearance: float | None = None,
+        gap: float | None = None,
         system: System | None = None,
         force: bool = False,
     ) -> None:
@@ -75,9 +99,11 @@ class SafetyFilter:
                 "this CBF's filter did not hold in its closed-loop test, so it is not safe to rely on. Fit again with "
                 "a larger reserve or backup.steps, or pass force=True to use it all the same."
             )
+        _check_body(self.cbfs, verify, gap)
         self.dt = check_period(self.cbf.tuning.dt if dt is None else dt)
-        self.tunings = [_tuning(member, alpha=alpha, margin=margin, clearance=clearance) for member in self.cbfs]
-        self._tracking_gain = _TRACKING_GAIN if verify and alpha is None else np.inf
+        self.tunings = [
+            _tuning(member, alpha=alpha, margin=margin, clearance=clearance, gap=gap) for member in self.cbfs
+        ]
         self._shapes = (len(self.system.states),), (len(self.system.controls),)
         self._build()
         if verify:
@@ -85,18 +111,21 @@ class SafetyFilter:
 
     def _build(self) -> None:
         self._core = assemble(self.cbfs, self.tunings, self.dt, self.verify)
-        pairs = zip(self._core.check.requirements, self.tunings, strict=True)
-        early = (replace(one, alpha=min(one.alpha, self._tracking_gain / tuning.horizon)) for one, tuning in pairs)
-        self._tracking = replace(
-            self._core, check=replace(self._core.check, requirements=tuple(early)), is_watched=False
-        )
+        self._unwatched = replace(self._core, is_watched=False)
+        self._course = course(self.cbf, self._core.check.model, self.tunings[0]) if self.system.body else None
         self.breach_column, self._columns = self._core.memory.breach, new_memory(self.system, 1).shape[1]
         self._forgetful = None if self.system.errors.delay or self.system.lagging else np.empty((1, 0))
         # Memory is kept, and lent to one thread at a time.
         self._spare = [self._new_workspace(len(self.cbfs))]
         # Whatever a call may need is compiled now, and not inside a control loop.
         self._decide, *_ = (
-            kernel.unchecked for kernel in (decide, plant.hold_rows, barriers.evaluate_rows, projection.project_rows)
+            kernel.unchecked
+            for kernel in (
+                decide_in_scene if self._course else decide,
+                plant.hold_rows,
+                barriers.evaluate_rows,
+                projection.project_rows,
+            )
         )
 
     def _check_longer_period(self) -> None:
@@ -112,29 +141,33 @@ class SafetyFilter:
                     f"keeps only {kept:.0%} of its set safe then. Use a shorter period, or fit with dt={self.dt:g}."
                 )
 
-    def _new_workspace(self, members: int) -> tuple[Workspace, Floats]:
-        """A workspace, and a single call's outcome."""
-        return new_workspace(self._core, max(_ROWS, 2 * members)), np.empty((1, 2))
+    def _new_workspace(self, members: int) -> _Memory:
+        search = self._course and new_search(self._course, len(self.system.extended.states), *self._shapes[1])
+        return _Memory(new_workspace(self._core, max(_ROWS, 2 * members)), np.empty((1, 2)), search)
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = "_core", "_tracking", "_spare", "_decide"
+        rebuilt = "_core", "_unwatched", "_course", "_spare", "_decide"
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._build()
 
-    def __call__(self, x: ArrayLike, u: ArrayLike, *, memory: Floats | None = None) -> FilterResult:
+    def __call__(
+        self, x: ArrayLike, u: ArrayLike, *, scene: Scenes | None = None, memory: Floats | None = None
+    ) -> FilterResult:
         """Filter one control (nu,) at one state (nx,), or a batch of each, in physical units.
 
-        `memory` is what a `ControlLoop` passes.
+        A system with a body needs the `scene`: one for all states, or one for each. `memory` is what a `ControlLoop` passes.
         """
         state, wanted = np.ascontiguousarray(x, float), np.ascontiguousarray(u, float)
         if (state.shape, wanted.shape) == self._shapes:
-            return self._filter_one(self._core, state[None, None], memory, wanted, len(self.cbfs))
+            return self._filter_one(self._core, state[None, None], memory, wanted, len(self.cbfs), scene)
         expected = self._check_shapes(state, wanted)
         rows = state.reshape(-1, state.shape[-1])
-        controls, outcomes = self.decide_rows(rows, wanted.reshape(-1, expected[-1]), self._checked(memory, len(rows)))
+        controls, outcomes = self.decide_rows(
+            rows, wanted.reshape(-1, expected[-1]), self._checked(memory, len(rows)), scene
+        )
         statuses, values = outcomes.T.reshape(2, *expected[:-1])
         return FilterResult(controls.reshape(expected), statuses.astype(np.int64), values.copy())
 
@@ -148,7 +181,12 @@ class SafetyFilter:
             raise ValueError(f"this loop is for {len(memory)} of its filter's plants, but got {rows} states")
         return np.empty((rows, 0)) if memory is None else memory
 
-    def _borrow(self, members: int) -> tuple[Workspace, Floats]:
+    def _obstacles(self, scene: Scenes | None, states: Floats) -> Floats:
+        if self._course is None:
+            raise ValueError(f"{self.system.name} has no body, so it cannot be given a scene; see safegym.Body")
+        return table_for(self.system, scene, states)
+
+    def _borrow(self, members: int) -> _Memory:
         try:
             lent = self._spare.pop()
         except IndexError:
@@ -156,26 +194,51 @@ class SafetyFilter:
         return lent if members <= _ROWS or members <= len(lent[0].every) else self._new_workspace(members)
 
     def _filter_one(
-        self, core: Filter, states: Floats, memory: Floats | None, wanted: Floats, members: int
+        self,
+        core: Filter,
+        states: Floats,
+        memory: Floats | None,
+        wanted: Floats,
+        members: int,
+        scene: Scenes | None = None,
     ) -> FilterResult:
         known = self._forgetful if memory is None else memory
         if known is None or (memory is not None and memory.shape != (1, self._columns)):
             known = self._checked(memory, 1)
-        work, outcome = lent = self._borrow(members)
+        work, outcome, search = lent = self._borrow(members)
         control = wanted.copy()
-        if not self._decide(core, work, states, known, wanted[None], control[None], outcome):
+        if scene is None and search is None:
+            is_valid = self._decide(core, work, states, known, wanted[None], control[None], outcome)
+        else:
+            obstacles = self._obstacles(scene, states[0])
+            is_valid = self._decide(
+                core, self._course, work, search, states, obstacles, known, wanted[None], control[None], outcome
+            )
+        if not is_valid:
             self._check_values(states, wanted)
         ((status, value),) = outcome.tolist()
         self._spare.append(lent)
         return FilterResult(control, _STATUSES[status], value)
 
-    def decide_rows(self, states: Floats, wanted: Floats, memory: Floats) -> tuple[Floats, Floats]:
+    def decide_rows(
+        self, states: Floats, wanted: Floats, memory: Floats, scene: Scenes | None = None
+    ) -> tuple[Floats, Floats]:
         """The controls, and each row's status and V side by side, for arrays that are as `decide` asks."""
         controls, outcomes = np.empty_like(wanted), np.empty((len(states), 2))
+        obstacles = None if scene is None and self._course is None else self._obstacles(scene, states)
 
         def decide_some(rows: slice) -> None:
-            lent, tables = self._borrow(len(self.cbfs)), (memory[rows], wanted[rows], controls[rows], outcomes[rows])
-            if not self._decide(self._core, lent[0], states[rows, None], *tables):
+            work, _, search = lent = self._borrow(len(self.cbfs))
+            given: tuple[Any, ...] = work, states[rows, None]
+            if obstacles is not None:
+                given = (
+                    self._course,
+                    work,
+                    search,
+                    states[rows, None],
+                    obstacles[rows] if len(obstacles) > 1 else obstacles,
+                )
+            if not self._decide(self._core, *given, memory[rows], wanted[rows], controls[rows], outcomes[rows]):
                 self._check_values(states[rows, : self._shapes[0][0]], wanted[rows])
             self._spare.append(lent)
 
@@ -202,8 +265,10 @@ class SafetyFilter:
     def among(self, states: ArrayLike, u: ArrayLike, *, memory: Floats | None = None) -> FilterResult:
         """Filter one control against several states (K, nx) at once, such as one for each pedestrian in range.
 
-        Tracks are noisy and their backups can conflict, so the rows act earlier than usual, unless `alpha` was given.
+        Their backups can conflict, so this promises nothing. A `Body` and a `Scene` do.
         """
+        if self.system.body:
+            raise ValueError(f"{self.system.name} has a body: give its obstacles as safety(x, u, scene=...)")
         rows, wanted = np.ascontiguousarray(states, float), np.ascontiguousarray(u, float)
         rows = rows.reshape(0, *self._shapes[0]) if rows.shape == (0,) else rows
         if rows.ndim != 2 or wanted.shape != self._shapes[1]:
@@ -211,7 +276,7 @@ class SafetyFilter:
                 f"among takes states (K, nx) and one control {self._shapes[1]}, got {rows.shape}, {wanted.shape}"
             )
         self.system.region.check_shape(rows)
-        return self._filter_one(self._tracking, rows[None], memory, wanted, len(rows) * len(self.cbfs))
+        return self._filter_one(self._unwatched, rows[None], memory, wanted, len(rows) * len(self.cbfs))
 
     def predict(self, x: ArrayLike, u: ArrayLike) -> Floats:
         """The model's state one period on, if the actuators deliver u throughout.
@@ -226,11 +291,20 @@ class SafetyFilter:
         self._core.check.model.cbfs[0].plant.hold(ends, allowed)
         return ends[:, : states.shape[-1]].reshape(states.shape)
 
-    def values(self, x: ArrayLike, under_way: ArrayLike | None = None, actuators: ArrayLike | None = None) -> Any:
+    def values(
+        self,
+        x: ArrayLike,
+        under_way: ArrayLike | None = None,
+        actuators: ArrayLike | None = None,
+        *,
+        scene: Scenes | None = None,
+    ) -> Any:
         """V at one state or a batch, when a new control would arrive; with several CBFs, the least.
 
-        For the other arguments, see `ControlLoop.reset`.
+        With a `scene`, it is the room that a body's manoeuvre has to spare. For the rest, see `ControlLoop.reset`.
         """
+        if scene is not None:
+            return self._fallbacks(x, under_way, actuators, scene)[..., 1][()]
         states, cbfs, layout = self.system.region.checked(x), self._core.check.model.cbfs, self._core.memory
         rows = states.reshape(-1, states.shape[-1])
         memory = new_memory(self.system, len(rows), under_way, actuators)
@@ -239,14 +313,30 @@ class SafetyFilter:
             cbfs[0].plant.hold(rows, control.copy())
         return np.min([barriers.value(cbf.barrier, rows) for cbf in cbfs], 0).reshape(states.shape[:-1])[()]
 
-    def admits(self, x: ArrayLike, under_way: ArrayLike | None = None, actuators: ArrayLike | None = None) -> Any:
+    def admits(
+        self,
+        x: ArrayLike,
+        under_way: ArrayLike | None = None,
+        actuators: ArrayLike | None = None,
+        *,
+        scene: Scenes | None = None,
+    ) -> Any:
         """Whether the filter can keep x safe: a bool for one state, an array for a batch.
 
         With noise, x is an estimate. For the other arguments, see `ControlLoop.reset`.
         """
+        answers = self._fallbacks(x, under_way, actuators, scene)[..., 0] != FilterStatus.UNSAFE
+        return answers if answers.ndim else bool(answers)
+
+    def _fallbacks(
+        self, x: ArrayLike, under_way: ArrayLike | None, actuators: ArrayLike | None, scene: Scenes | None
+    ) -> Floats:
+        """The status and the value, (..., 2), where no control is proposed."""
         states = np.ascontiguousarray(x, float)
         self.system.region.check_shape(states)
         rows = states.reshape(-1, states.shape[-1])
-        memory = new_memory(self.system, len(rows), under_way, actuators)
-        answers = self.decide_rows(rows, np.empty((len(rows), 0)), memory)[1][:, 0] != FilterStatus.UNSAFE
-        return bool(answers[0]) if states.ndim == 1 else answers.reshape(states.shape[:-1])
+        memory, scene = (
+            new_memory(self.system, len(rows), under_way, actuators),
+            Scene() if self._course and scene is None else scene,
+        )
+        return self.decide_rows(rows, np.empty((len(rows), 0)), memory, scene)[1].reshape(*states.shape[:-1], 2)

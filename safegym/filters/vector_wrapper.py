@@ -14,6 +14,7 @@ from safegym.filters.loop import ControlLoop
 from safegym.filters.pool import EnvPool
 from safegym.filters.stack import check_delivery, refuse_inner_wrappers
 from safegym.filters.status import FilterStatus
+from safegym.systems.scene import Scene
 
 
 class VectorCBFSafetyWrapper(VectorWrapper):
@@ -59,8 +60,10 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         active = ~self._ended if self._mode == AutoresetMode.NEXT_STEP else np.ones(self.num_envs, bool)
         before, statuses, values = self._plants.telemetry(), np.zeros(self.num_envs, int), np.zeros(self.num_envs)
         applied = np.zeros(actions.shape, np.result_type(actions, self.action_space.dtype))
+        scene = self._plants.scene() if self.safety.system.body else None
+        scene = Scene() if self.safety.system.body and scene is None else scene
         applied[active], statuses[active], values[active] = self._filter(
-            before.state[active], actions[active], rows=active
+            before.state[active], actions[active], rows=active, scene=None if scene is None else scene[active]
         )
         observations, rewards, terminated, truncated, info = self.env.step(applied.copy())
         self._ended = np.array(terminated | truncated)

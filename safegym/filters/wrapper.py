@@ -10,13 +10,14 @@ import numpy as np
 from safegym.cbf.storage import CBFSource, load_all
 from safegym.envs.filterable import Filterable, Telemetry
 from safegym.filters.actions import ActionFilter, filter_for, step_report
-from safegym.filters.foreign import ForeignEnv, GetState, read_state
+from safegym.filters.foreign import ForeignEnv, GetScene, GetState, read_state
 from safegym.filters.loop import ControlLoop
 from safegym.filters.margins import with_integration_margins
 from safegym.filters.model_check import ModelCheck
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.stack import check_delivery, refuse_inner_wrappers
 from safegym.filters.status import FilterStatus
+from safegym.systems.scene import Scene
 from safegym.systems.system import System, check_period
 
 
@@ -38,11 +39,12 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         env: One of safegym's envs, or somebody else's, whose actions are then taken as physical controls.
         cbf: A CBF, a file or a list of them. By default, the one shipped for the env's system.
         get_state: For somebody else's env: ``get_state(env)`` returns the system's state, or several rows of states.
+        get_scene: For a system with a body: ``get_scene(env)`` returns the `Scene` around it now.
         dt: For somebody else's env: its control period in seconds.
         system: For somebody else's env with a CBF file of your own system: that system.
         check_model: With `get_state`: raise if the env's steps show that the system does not describe it.
         penalty: The reward loses this times the mean squared correction, in normalised units.
-        options: `verify`, `alpha`, `margin`, `clearance` and `force`, as for `SafetyFilter`. `force` also takes a CBF
+        options: `verify`, `alpha`, `margin`, `clearance`, `gap` and `force`, as for `SafetyFilter`. `force` also takes a CBF
             that was trained for another plant than the env's.
     """
 
@@ -52,6 +54,7 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         cbf: CBFSource | Sequence[CBFSource] | None = None,
         *,
         get_state: GetState | None = None,
+        get_scene: GetScene | None = None,
         dt: float | None = None,
         system: System | None = None,
         check_model: bool = True,
@@ -60,7 +63,14 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
     ) -> None:
         if not isinstance(env, gym.Env):
             raise TypeError(f"CBFSafetyWrapper takes one Gymnasium env, got {env!r}; see VectorCBFSafetyWrapper")
-        given = {"cbf": cbf, "get_state": get_state, "dt": dt, "system": system, "check_model": check_model}
+        given = {
+            "cbf": cbf,
+            "get_state": get_state,
+            "get_scene": get_scene,
+            "dt": dt,
+            "system": system,
+            "check_model": check_model,
+        }
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, penalty=penalty, **given, **options)
         super().__init__(env)
         refuse_inner_wrappers(env)
@@ -83,8 +93,16 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
                 # The margins are measured on the states that the first filter admits.
                 widened = with_integration_margins(self.safety)
                 self.safety = SafetyFilter(widened, self.safety.dt, system=system, **options)
-            self._plant = self._foreign = ForeignEnv(env, get_state, self.safety)
+            self._plant = self._foreign = ForeignEnv(env, get_state, get_scene, self.safety)
             self._estimate = None
+        if (get_scene is None) == bool(self.safety.system.body) and (self._foreign or get_scene):
+            name = self.safety.system.name
+            raise ValueError(
+                f"{name} has no body, so get_scene has no use"
+                if get_scene
+                else f"{name} has a body, so pass get_scene="
+            )
+        self._get_scene = get_scene
         self._loop, model = ControlLoop(self.safety), self._plant.model()
         self._filter = ActionFilter(self._loop, env.action_space, model.system, model.normalize_actions, penalty)
         # Declared bounds are watched instead.
@@ -94,6 +112,12 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         self._action_shape, self._cost, self._interventions = env.action_space.shape, 0.0, 0
         self._plant.show_filter(self.safety.values)
         self._plant.restrict_starts(self.safety.admits)
+
+    def _scene(self) -> Scene | None:
+        if not self.safety.system.body:
+            return None
+        scene = self._plant.scene() if self._get_scene is None else self._get_scene(self.env)
+        return Scene() if scene is None and self._get_scene is None else scene
 
     def _telemetry(self) -> Telemetry:
         telemetry = self._plant.telemetry()
@@ -111,8 +135,8 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
             if shape or self._action_shape != (1,):
                 raise ValueError(f"the action must have shape {self._action_shape}, got {shape}")
             action = np.array([action])
-        before = self._telemetry()
-        applied, status, value = self._filter(before.state, action, several=before.state.ndim == 2)
+        before, scene = self._telemetry(), self._scene()
+        applied, status, value = self._filter(before.state, action, several=before.state.ndim == 2, scene=scene)
         sent = np.array(applied)
         if self._bare.render_mode is not None:
             self._plant.note_filter(self._filter.to_control(action), self._filter.to_control(sent), status, value)
@@ -122,7 +146,7 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         if self._check is not None:
             self._check.add(before.state, self._filter.to_control(sent), after.state, is_first=before.steps == 0)
 
-        info = self._plant.with_cost(info, after.state)
+        info = self._plant.with_cost(info, after.state, scene)
         self._cost = self._cost + info.get("cost", 0.0)
         if status != FilterStatus.PASSED:
             self._interventions += 1

@@ -255,6 +255,16 @@ def draw_in(controls: Controls, reserve: float, action: Vector) -> None:
         action[j] = min(max(control + (1 - share) * (center[j] - control), limits[0, j]), limits[1, j])
 
 
+@inlined
+def allow(controls: Controls, control: Vector) -> None:
+    """Draw a control within the limits into the set, as `draw_in` does an action."""
+    if controls.kind != BOX:
+        for j in range(len(control)):
+            low, high = controls.limits[0, j], controls.limits[1, j]
+            control[j] = (2 * control[j] - low - high) / (high - low)
+        draw_in(controls, 0.0, control)
+
+
 @kernel
 def draw_rows_in(controls: Controls, reserve: float, actions: Matrix) -> None:
     for row in range(len(actions)):

@@ -11,6 +11,7 @@ from safegym.systems import sensors
 from safegym.systems.obstacles import BALL, COLUMNS, CONE, HIT, KIND, NOTHING, RADIUS, VELOCITY
 
 MAX_OBSTACLES = 1_000_000
+Grids = tuple[tuple[int | None, sensors.Grid], ...]
 
 
 def _numbers(name: str, given: ArrayLike) -> Floats:
@@ -42,7 +43,8 @@ class Scene:
     """(robots or 1, N, 8), as `obstacles` lays it out."""
     dimensions: int
     """2 or 3; 0 for a scene that would do for either."""
-    grid: sensors.Grid | None = None
+    grids: Grids = ()
+    """Those that it was made from, each with the robot that it is for, or None for all."""
 
     def __init__(
         self,
@@ -73,10 +75,10 @@ class Scene:
         self.table = table if table.ndim == 3 else table[None]
 
     @classmethod
-    def _of(cls, table: Floats, dimensions: int, grid: sensors.Grid | None = None) -> Self:
+    def _of(cls, table: Floats, dimensions: int, grids: Grids = ()) -> Self:
         _require_within_limit(table.shape[1])
         scene = cls.__new__(cls)
-        scene.table, scene.dimensions, scene.grid = table, dimensions, grid
+        scene.table, scene.dimensions, scene.grids = table, dimensions, grids
         return scene
 
     @classmethod
@@ -115,7 +117,7 @@ class Scene:
             unknown_is_free: Otherwise unknown cells, and all that lies beyond the grid, are obstacles too.
         """
         cells = sensors.Grid.read(grid, resolution, origin, occupied, unknown_is_free)
-        return cls._of(cells.surface(MAX_OBSTACLES)[None], cells.blocked.ndim, cells)
+        return cls._of(cells.surface(MAX_OBSTACLES)[None], cells.blocked.ndim, ((None, cells),))
 
     @classmethod
     def stack(cls, scenes: Sequence["Scene"]) -> Self:
@@ -126,7 +128,8 @@ class Scene:
         table[..., KIND] = NOTHING
         for rows, scene in zip(table, scenes, strict=True):
             rows[: len(scene)] = scene.table[0]
-        return cls._of(table, _common_dimensions(scenes))
+        grids = tuple((robot, grid) for robot, scene in enumerate(scenes) for _, grid in scene.grids)
+        return cls._of(table, _common_dimensions(scenes), grids)
 
     def __add__(self, other: "Scene") -> "Scene":
         if not isinstance(other, Scene):
@@ -135,13 +138,16 @@ class Scene:
         if min(len(self.table), len(other.table)) not in (1, robots):
             raise ValueError(f"these scenes are for {len(self.table)} and {len(other.table)} robots")
         tables = [np.broadcast_to(part.table, (robots, *part.table.shape[1:])) for part in (self, other)]
-        return self._of(np.concatenate(tables, 1), _common_dimensions([self, other]), self.grid or other.grid)
+        return self._of(np.concatenate(tables, 1), _common_dimensions([self, other]), self.grids + other.grids)
 
     def __getitem__(self, robots: Any) -> "Scene":
         """The scenes of some robots of a batch."""
         if len(self.table) == 1:
             return self
-        return self._of(np.ascontiguousarray(self.table[robots]).reshape(-1, len(self), COLUMNS), self.dimensions)
+        chosen = np.atleast_1d(np.arange(len(self.table))[robots])
+        grids = [(None, grid) for robot, grid in self.grids if robot is None]
+        own = [(row, grid) for robot, grid in self.grids for row in np.flatnonzero(chosen == robot).tolist()]
+        return self._of(self.table[chosen], self.dimensions, (*grids, *own))
 
     def __len__(self) -> int:
         return int(self.table.shape[1])

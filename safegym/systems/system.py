@@ -225,6 +225,11 @@ class System(_Parameterised):
         """The uncertainty as numbers."""
         return Errors(self)
 
+    @property
+    def is_opposed(self) -> bool:
+        """Whether a backup is learned against an opponent. A body's must come to rest, and its errors get a tube."""
+        return self.errors.are_bounded and not self.body
+
     @functools.cached_property
     def lagging(self) -> list[int]:
         """The controls that reach the plant through a lag."""

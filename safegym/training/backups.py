@@ -167,7 +167,7 @@ class BackupTrainer:
     def train(self, rests: list[Rest], report: Callable[[], object]) -> Policy:
         """With several rest points, a short training of each decides between them."""
         hidden, steps = self._recipe.backup.hidden, self._recipe.backup.steps
-        is_opposed = self._system.errors.are_bounded
+        is_opposed = self._system.is_opposed
         policies = [self._untrained(rest, hidden, is_opposed) for rest in rests]
         # Where no controller returns to a point, errors may make any rest a poor aim.
         if not rests or (is_opposed and not any(rest.regulated.all() for rest in rests)):

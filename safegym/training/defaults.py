@@ -118,7 +118,7 @@ def _for_the_largest_set(size: int, is_sharp: bool, is_enclosed: bool) -> dict[s
 
 def complete(recipe: Recipe, system: System) -> Recipe:
     """The recipe with every open setting filled in. Times follow the plant's behaviour, and sizes its states."""
-    size, dt, system = len(system.equations.relevant), recipe.dt or system.default_period, system.extended
+    size, dt, system = len(system.equations.sensed), recipe.dt or system.default_period, system.extended
     if recipe.maximal:
         horizon, sizes = (
             recipe.horizon or derive_horizon(system),
@@ -126,6 +126,8 @@ def complete(recipe: Recipe, system: System) -> Recipe:
         )
     else:
         horizon, sizes = recipe.horizon or _shortest_look_ahead(system, dt), _for_a_filter(size)
+        if not system.equations.is_constrained:
+            sizes["network"] = {"hidden": (4,)}
     step = recipe.search.step or significant(min(horizon / 40, system.time_scale / 2))
     steps = recipe.search.steps or min(60, math.ceil(horizon / step))
     nodes = recipe.search.width * len(system.vertices) * steps

@@ -102,7 +102,10 @@ def candidates(system: System, chart: Program, safe: Floats, period: float, rng:
         rates = np.c_[slopes @ in_state @ moves, slopes @ in_action]
         held = scipy.linalg.expm(np.vstack([rates, np.zeros((len(action), rates.shape[1]))]) * period)[:size]
         free = _free(system, state, action, moves.T)
-        for kept, effort in itertools.product((~free, np.ones(size, bool)), _EFFORTS):
+        # A body must be able to stop wherever it is.
+        if (abs(slopes[~free][:, system.region.position]) > _STILL).any():
+            continue
+        for kept, effort in itertools.product((~free, np.ones(size, bool))[: 1 if system.body else 2], _EFFORTS):
             key = (effort * kept.any(), *kept, *offsets(chart, system.region.rest, state)[kept].round(6))
             if key in seen or (kept.all() and not system.c(state) > 0):
                 continue

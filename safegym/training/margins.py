@@ -14,6 +14,7 @@ from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterStatus
 from safegym.systems.equations import significant
 from safegym.systems.plant import compile_plant
+from safegym.systems.scene import Scene
 from safegym.training import levels
 
 REPORTS = 6
@@ -53,9 +54,11 @@ def _harsh(cbf: CBF) -> Mismatch:
 def _model_error(cbf: CBF, seeds: Floats) -> float:
     """How much lower c can be after one filtered period on the test's plant than on the model, near the boundary."""
     system, safety, x = cbf.system.extended, SafetyFilter(cbf), seeds[:_PROBES]
-    nothing = np.empty((len(x), 0))
-    x = x[safety.decide_rows(x, nothing, nothing)[1][:, 0] != FilterStatus.UNSAFE]
-    controls = safety.decide_rows(x, system.vertices[np.arange(len(x)) % len(system.vertices)], nothing[: len(x)])[0]
+    nothing, scene = np.empty((len(x), 0)), Scene() if system.body else None
+    x = x[safety.decide_rows(x, nothing, nothing, scene)[1][:, 0] != FilterStatus.UNSAFE]
+    controls = safety.decide_rows(
+        x, system.vertices[np.arange(len(x)) % len(system.vertices)], nothing[: len(x)], scene
+    )[0]
     compile_plant(system.equations, system.stepping(safety.dt)).hold(ends := x.copy(), controls)
     _harsh(cbf).hold(system, safety.dt, x, controls)
     exact = system.c(ends)
@@ -81,15 +84,19 @@ def _steer_clear(cbf: CBF, rng: np.random.Generator) -> None:
 def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, report: Callable[[], object]) -> ClosedLoop:
     """Set the level at which V vouches for a state, and widen the filter's margins until its test holds."""
     clearance = significant(max(cbf.tuning.clearance, _model_error(cbf, seeds)))
-    allowance, rollouts = cbf.tuning.allowance, 1 + len(cbf.policy.scenarios if cbf.policy else ())
+    gap, allowance, rollouts = cbf.tuning.gap, cbf.tuning.allowance, 1 + len(cbf.policy.scenarios if cbf.policy else ())
     for attempt in range(_WIDENINGS + 1):
         margin = max(cbf.tuning.margin, 2 * clearance * 2**attempt)
         cbf.tuning = cbf.tuning.but(
             clearance=clearance * 2**attempt, margin=margin, allowance=significant(allowance * (1 + attempt / 2))
         )
-        cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
-        report()
-        _steer_clear(cbf, rng)
+        if cbf.system.body:
+            # No V vouches for a scene.
+            cbf.tuning = cbf.tuning.but(gap=gap * 2**attempt)
+        else:
+            cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
+            report()
+            _steer_clear(cbf, rng)
         is_last = attempt == _WIDENINGS
         result = stress(SafetyFilter(cbf), episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report)
         # UNSAFE steps are near misses. Where checks are short, there is time to see whether they can end worse.

@@ -63,7 +63,7 @@ class _Searcher:
     def worst_errors(self, x: Any, controls: Any) -> Any:
         """The plant's w, if it has one. With no V to go by yet, it lowers the c of where the plant is heading."""
         plant, errors, center = self.plant, self.system.errors, self.vertices.mean(0).unbind(0)
-        if not len(errors.low):
+        if not (len(errors.low) and self.system.equations.is_constrained):
             return None
         with torch.enable_grad():
             ahead = start = [part.clone().requires_grad_() for part in torch.broadcast_tensors(*x)]

@@ -19,7 +19,7 @@ from safegym.evaluation import plots
 from safegym.evaluation.closed_loop import ClosedLoop
 from safegym.evaluation.validation import is_kept_safe
 from safegym.systems import registry
-from safegym.training import calibration, config, defaults, filter_fit, losses, margins, sources
+from safegym.training import calibration, config, defaults, filter_fit, losses, manoeuvres, margins, sources
 from safegym.training.checkpoint import Checkpoint
 from safegym.training.descent import Descent
 from safegym.training.failures import EmptySetError, FitError
@@ -84,6 +84,8 @@ class VertexCBFTrainer:
         known = {"env": self.system.name} if registry.is_built_in(self.system) else {}
         layers = config.packaged(self.system, asked.maximal), known, given, {"dt": asked.dt or dt}
         self.recipe: Any = defaults.complete(config.checked(config.merged(*layers), "settings"), self.system)
+        if self.system.body and (self.recipe.maximal or self.recipe.promise != "forever"):
+            raise ValueError(f"{self.system.name} has a body, whose filter ends at rest: leave out maximal and promise")
         plots.slice_axes(self.system, self.recipe.plot)
         self._extended = self.system.extended
         self.stepping = defaults.rollout_stepping(self.recipe, self._extended)
@@ -101,7 +103,7 @@ class VertexCBFTrainer:
         """Train, calibrate and test a CBF. With a `checkpoint` file, save each round there and go on from it."""
         recipe = self.recipe
         stages = math.ceil(recipe.train.steps / _STAGE)
-        total = stages + recipe.refine.rounds
+        total = stages + recipe.refine.rounds if self.system.equations.is_constrained else 0
         file = None if checkpoint is None else Checkpoint(Path(checkpoint), recipe, self.system)
         before, after = (filter_fit.REPORTS, margins.REPORTS) if self._filter else (0, 0)
         with tqdm(total=before + 1 + total + after, desc="searching", disable=not self.progress, leave=False) as bar:
@@ -134,10 +136,14 @@ class VertexCBFTrainer:
         self._cbf, self.history = cbf, []
         self._descent = Descent(cbf, recipe, recipe.train.steps + recipe.refine.rounds * recipe.refine.steps)
 
+        if not self.system.equations.is_constrained:
+            # With obstacles alone to avoid, V has nothing to learn: it is c.
+            with torch.no_grad():
+                cbf.layers[-1].weight.zero_(), cbf.layers[-1].bias.fill_(-10.0)
         robust = recipe.train.loss == "robust"
         x = (sampler.grid if recipe.search.grid else sampler.first if robust else sampler.uniform)(recipe.search.labels)
         self._searched, targets = None, self._extended.c(x)
-        if recipe.search.method != "none":
+        if recipe.search.method != "none" and self.system.equations.is_constrained:
             targets = search(self._extended, x, recipe.search, sampler.generator, reserve=recipe.reserve).values
             targets = targets.clamp(min=FLOOR * scale if robust else -1e3 * scale)
             self._searched = Labelled.at(cbf, x, targets)
@@ -209,7 +215,7 @@ class VertexCBFTrainer:
         cbf, recipe, sampler = self._cbf, self.recipe, self._sampler(_FINISH)
         if self._best is not None:
             cbf.load_state_dict(self._best[1])
-        if recipe.refine.rounds:
+        if recipe.refine.rounds and self.system.equations.is_constrained:
             calibration.choose_level(cbf, sampler, recipe.refine.false_safe_cost)
         x = sampler.first(100_000)
         inside = x[values(cbf, x) > 0][:500]
@@ -221,6 +227,9 @@ class VertexCBFTrainer:
                 "they can, narrow the domain or raise refine.rounds."
             )
         # A maximal CBF keeps the first tuning, under which every check is a full rollout.
+        if self.system.body:
+            fitted = manoeuvres.with_repertoire(cbf.frozen(), sampler.rng, report)
+            cbf.policy, cbf.tuning = fitted.policy, fitted.tuning
         if self._filter:
             seeds = torch.cat([x, sampler.pushed(x[:20_000], self.stepping, recipe.horizon), self._latest[0]])
             self.closed_loop = margins.tune(

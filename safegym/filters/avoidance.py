@@ -1,0 +1,216 @@
+"""The filter's decision among obstacles that are given at run time, as machine code.
+
+A path that ends at rest, and clears a scene on its way, is safe in it for ever. So a control passes if some manoeuvre
+follows it that does. No barrier could be learned for a scene that is unknown, so the room that the best manoeuvre has
+to spare serves as one: its slopes in the control go into the QP.
+"""
+
+import numpy as np
+
+from safegym.arrays import Floats
+from safegym.codegen.jit import copy, inlined, inner, kernel
+from safegym.codegen.structs import Cube, Matrix, Struct, Vector
+from safegym.filters.decision import BACKUP, CORRECTED, UNSAFE, Filter, Workspace, conclude, propose
+from safegym.filters.gaps import Margins, spare
+from safegym.filters.paths import LANES, LEAST_C, Paths, Route, new_paths, trace
+from safegym.systems.obstacles import BALL, KIND, VELOCITY
+from safegym.systems.projection import dot, project
+
+PLAN, LANE, ROOM, BINDING = range(4)
+"""What is known of the plan that was last chosen."""
+_REVISIONS, _NUDGE, _AIM = 3, 0.05, 0.1
+"""A slope is measured over this share of a control's range, and a revision aims for this share of the gap to spare."""
+_GROUP = LANES // 2
+
+
+class Course(Struct):
+    route: Route
+    stops: int
+    coarse: int
+    """The plans up to the first are stops, and up to the second, escapes of a few lengths. Every length follows."""
+    leading: Margins
+    admitting: Margins
+    rescuing: Margins
+    ranking: Margins
+    """For a proposal; for the fallback; for a rescue that is no emergency; and to compare the plans that fail."""
+    is_uncertain: bool
+
+
+class Search(Struct):
+    paths: Paths
+    notes: Matrix
+    start: Vector
+    chosen: Vector
+    control: Vector
+    """The chosen plan's first."""
+
+
+def new_search(course: Course, states: int, controls: int) -> Search:
+    paths = new_paths(course.route, LANES, controls)
+    return Search(paths, np.zeros((paths.points.shape[1], 2)), np.zeros(states), np.zeros(4), np.zeros(controls))
+
+
+@inlined
+def _room(core: Filter, wanted: Margins, search: Search, lane: int, obstacles: Matrix) -> tuple[float, int]:
+    paths = search.paths
+    points, remaining = paths.points[lane, : paths.ends[lane] + 1], paths.remaining[lane]
+    room, binding = spare(wanted, points, remaining, core.memory.delay * wanted.period, obstacles, search.notes)
+    return (room, binding) if remaining < np.inf else (min(room, 0.0) - wanted.far / 4, binding)
+
+
+@inner
+def _try(
+    core: Filter,
+    course: Course,
+    work: Workspace,
+    search: Search,
+    obstacles: Matrix,
+    wanted: Margins,
+    first: int,
+    last: int,
+    held: Vector,
+) -> bool:
+    """Follow some plans, after a period of any held control, and choose the best if it beats the one chosen so far.
+
+    Stop at the first group in which one passes, unless they are only being ranked.
+    """
+    paths, rollouts, chosen = search.paths, work.trials.rollouts, search.chosen
+    for group in range(first, last, _GROUP):
+        lanes = min(_GROUP, last - group)
+        for lane in range(lanes):
+            paths.plan[lane] = group + lane
+            copy(search.start, rollouts.x[lane])
+            copy(held, paths.first[lane])
+        trace(core.check.model, course.route, rollouts, paths, lanes, min(len(held), 1), 0)
+        for lane in range(lanes):
+            room, binding = _room(core, wanted, search, lane, obstacles)
+            if room > chosen[ROOM] or chosen[PLAN] < 0:
+                chosen[PLAN], chosen[LANE], chosen[ROOM], chosen[BINDING] = group + lane, lane, room, binding
+                copy(paths.first[lane], search.control)
+        if chosen[ROOM] >= 0 and wanted.hope == 0:
+            return True
+    return False
+
+
+@inlined
+def _linearise(
+    core: Filter, course: Course, work: Workspace, search: Search, obstacles: Matrix, u: Vector, row: Vector
+) -> None:
+    """Write the inequality that the chosen plan should have room, from its slopes at the control u."""
+    paths, rollouts, limits = search.paths, work.trials.rollouts, core.check.model.controls.limits
+    for j in range(len(u)):
+        paths.plan[j], nudge = int(search.chosen[PLAN]), _NUDGE * (limits[1, j] - limits[0, j])
+        copy(search.start, rollouts.x[j])
+        copy(u, paths.first[j])
+        paths.first[j, j] += nudge if u[j] + nudge <= limits[1, j] else -nudge
+    trace(core.check.model, course.route, rollouts, paths, len(u), 1, 0)
+    for j in range(len(u)):
+        row[j] = (_room(core, course.leading, search, j, obstacles)[0] - search.chosen[ROOM]) / (
+            paths.first[j, j] - u[j]
+        )
+    row[len(u)] = search.chosen[ROOM] - _AIM * course.admitting.gap - dot(u, row)
+
+
+@inlined
+def _leads(
+    core: Filter,
+    course: Course,
+    work: Workspace,
+    search: Search,
+    obstacles: Matrix,
+    plans: int,
+    wanted: Vector,
+    control: Vector,
+) -> bool:
+    """Whether some plan follows the control, or else a revision of it."""
+    chosen, first, last = search.chosen, 0, 1
+    for attempt in range(2 + _REVISIONS):
+        if attempt == 1:
+            first, last = 1, plans
+        elif attempt:
+            _linearise(core, course, work, search, obstacles, control, work.problem.inequalities[attempt - 1])
+            copy(wanted, control)
+            project(core.check.model.controls, work.problem, attempt, control)
+            first, last = int(chosen[PLAN]), int(chosen[PLAN]) + 1
+        chosen[PLAN] = chosen[PLAN] if attempt == 1 else -1
+        if _try(core, course, work, search, obstacles, course.leading, first, last, control):
+            return True
+    return False
+
+
+@inlined
+def _fall_back(
+    core: Filter, course: Course, work: Workspace, search: Search, obstacles: Matrix, is_calm: bool, rescues: bool
+) -> int:
+    """Choose a plan to follow at once, and return the status."""
+    chosen, every, nothing = search.chosen, len(course.route.plans), search.control[:0]
+    for attempt in range(6 if rescues else 3):
+        best = int(chosen[PLAN])
+        wanted = course.admitting if attempt in (0, 2) else course.ranking if attempt == 4 else course.rescuing
+        first = course.stops if attempt == 2 else best if attempt == 5 else 0
+        last = course.stops if attempt < 2 else every if attempt == 2 else best + 1 if attempt == 5 else course.coarse
+        # Where nothing moves, a stop that is only a little too close is better than any escape.
+        if attempt == 1 and not (is_calm and rescues):
+            continue
+        chosen[PLAN] = best if attempt == 2 and not (is_calm and rescues) else -1
+        if _try(core, course, work, search, obstacles, wanted, first, last, nothing):
+            return BACKUP
+    return UNSAFE
+
+
+@inlined
+def _is_way_clear(course: Course, search: Search, now: Vector, obstacles: Matrix, delay: int) -> bool:
+    """Whether the controls under way keep clear, along a straight line."""
+    points = search.paths.points[0, : min(delay + 1, search.paths.points.shape[1])]
+    for step in range(len(points)):
+        points[step, LEAST_C] = np.inf
+        for axis, i in enumerate(course.route.position):
+            points[step, axis] = now[i] + (search.start[i] - now[i]) * step / (len(points) - 1)
+    return spare(course.admitting, points, np.inf, 0.0, obstacles, search.notes)[0] >= 0
+
+
+@inlined
+def _is_still(obstacles: Matrix) -> bool:
+    is_still = True
+    for row in range(len(obstacles)):
+        for axis in range(VELOCITY, KIND if obstacles[row, KIND] == BALL else 0):
+            is_still &= obstacles[row, axis] == 0
+    return is_still
+
+
+@kernel
+def decide_in_scene(
+    core: Filter,
+    course: Course,
+    work: Workspace,
+    search: Search,
+    states: Cube,
+    scenes: Cube,
+    memory: Matrix,
+    wanted: Matrix,
+    controls: Matrix,
+    outcomes: Matrix,
+) -> bool:
+    """As `decide`, with a scene's table for all rows or for each. The value is the room to spare."""
+    has_controls = wanted.shape[1] > 0
+    for row in range(len(states)):
+        rows, obstacles = slice(row, row + 1), scenes[row if len(scenes) > 1 else 0]
+        if not propose(core, work, states[rows], memory[rows], wanted[rows], controls[rows], outcomes[rows]):
+            return False
+        copy(work.trials.rollouts.starts[0], search.start)
+        is_calm, status = not course.is_uncertain and _is_still(obstacles), CORRECTED
+        plans = course.stops if is_calm else course.coarse
+        if not (has_controls and _leads(core, course, work, search, obstacles, plans, wanted[row], controls[row])):
+            status = _fall_back(core, course, work, search, obstacles, is_calm, has_controls)
+            copy(search.control[: controls.shape[1]], controls[row])
+        if not has_controls and memory.shape[1] and core.memory.delay:
+            status = status if _is_way_clear(course, search, states[row, 0], obstacles, core.memory.delay) else UNSAFE
+        outcomes[row, 0], outcomes[row, 1] = status, search.chosen[ROOM]
+        conclude(core, work, 1, memory[rows], wanted[rows], controls[rows], outcomes[rows])
+    return True
+
+
+def chosen_path(course: Course, search: Search) -> Floats:
+    """After a call for one state: the body's positions under the control that it returned, and then under its plan."""
+    lane = int(search.chosen[LANE])
+    return search.paths.points[lane, : search.paths.ends[lane] + 1, : len(course.route.position)].copy()

@@ -1,0 +1,76 @@
+"""Put a body's manoeuvres and margins together, for one control period."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from safegym.arrays import Floats
+from safegym.cbf.backups import Model
+from safegym.cbf.frozen import FrozenCBF
+from safegym.cbf.tuning import Tuning
+from safegym.filters.avoidance import Course
+from safegym.filters.gaps import Margins
+from safegym.filters.paths import Route
+
+COARSE = 1 / 8, 1 / 4, 1 / 2, 1.0
+"""The shares of the longest escape that are tried behind a proposal."""
+_FLARE, _WANDER = 0.02, 0.1
+_RESCUE_SHARE, _TOLERANCE = 0.25, 0.25
+"""Shares of the gap."""
+_HOPE = 0.2
+"""As a share of the stopping distance in each stopping time."""
+
+
+def route(cbf: FrozenCBF, model: Model, tuning: Tuning, plans: Sequence[Floats]) -> Route:
+    certificate, position = model.cbfs[0], np.array(cbf.system.region.position, np.int64)
+    steps = math.ceil(tuning.horizon / certificate.plant.period - 1e-9)
+    travel, tolerance = certificate.laws[0].travel, _TOLERANCE * max(tuning.gap, cbf.tuning.gap)
+    return Route(position, np.array(plans), tuning.reserve, steps, travel, tolerance, -cbf.scale)
+
+
+def coarse_periods(longest: int) -> list[int]:
+    return sorted({math.ceil(share * longest) for share in COARSE})
+
+
+def course(cbf: FrozenCBF, model: Model, tuning: Tuning) -> Course:
+    assert cbf.system.body and cbf.policy and cbf.policy.repertoire
+    known, dt, radius = cbf.policy.repertoire, model.cbfs[0].plant.period, cbf.system.body.radius
+    longest = math.ceil(known.longest / dt - 1e-9)
+    lengths = coarse_periods(longest)
+    # What is left of an escape after its first period must be a plan too.
+    periods = [*lengths, *(count for count in range(1, longest) if count not in lengths)]
+    plans = [stop.row(np.inf) for stop in known.stops] + [one.row(count) for count in periods for one in known.escapes]
+
+    def margins(
+        share: float, tube: Floats, *, leads: bool = False, needs_sight: bool = True, hope: float = 0.0
+    ) -> Margins:
+        return Margins(
+            radius=radius,
+            gap=share * tuning.gap,
+            clearance=share * tuning.clearance,
+            flare=_FLARE * leads,
+            slip=tuning.slip * leads,
+            wander=_WANDER * leads,
+            tube=tube,
+            lingering=known.lingering * needs_sight,
+            hope=hope,
+            forgives=leads,
+            needs_sight=needs_sight,
+            unit=known.length / cbf.scale,
+            far=known.length,
+            period=dt,
+        )
+
+    tube = np.array(known.tube)
+    return Course(
+        route=route(cbf, model, tuning, plans),
+        stops=len(known.stops),
+        coarse=len(known.stops) + len(lengths) * len(known.escapes),
+        leading=margins(2.0, tube * (1 + 2 * tuning.allowance), leads=True),
+        admitting=margins(1.0, tube * (1 + tuning.allowance)),
+        # The last check vouched for the true state, though noise may now show a worse one.
+        rescuing=margins(_RESCUE_SHARE, tube * [-1, 0, 0], needs_sight=False),
+        ranking=margins(1.0, tube, needs_sight=False, hope=_HOPE * known.length / tuning.horizon),
+        is_uncertain=cbf.system.errors.are_bounded,
+    )

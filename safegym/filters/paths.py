@@ -1,0 +1,113 @@
+"""The paths of a body under its manoeuvres, as machine code. Several are followed in step, each in a lane."""
+
+import numpy as np
+
+from safegym.cbf.backups import Model, Rollouts
+from safegym.cbf.laws import DEPTH, DISTANCE, C, sense, steer
+from safegym.codegen.jit import copy, inlined, inner, kernel
+from safegym.codegen.routines import WIDTH
+from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector
+from safegym.systems.plant import hold
+from safegym.systems.projection import allow
+
+LANES = 2 * WIDTH
+LEAST_C = 3
+"""After a point's three coordinates, the least c in the period that led to it."""
+
+
+class Route(Struct):
+    """What is needed to follow a plan."""
+
+    position: Indices
+    plans: Matrix
+    """A `Manoeuvre.row` for each."""
+    reserve: float
+    steps: int
+    """The periods that a robot has for its stop."""
+    travel: float
+    """In the terminal set, the body moves no further than this times d."""
+    tolerance: float
+    """A path ends once that is less than this."""
+    floor: float
+    """A path is given up once c is below this."""
+
+
+class Paths(Struct):
+    plan: Indices
+    first: Matrix
+    """The control of the first period."""
+    points: Cube
+    ends: Indices
+    remaining: Vector
+    """How far the body may yet move after the last point; infinite if it has not come to rest."""
+    going: Indices
+
+
+def new_paths(route: Route, lanes: int, controls: int) -> Paths:
+    longest = int(route.plans[:, 0].max(where=np.isfinite(route.plans[:, 0]), initial=0))
+    plan, ends, going = np.zeros((3, lanes), np.int64)
+    points = np.zeros((lanes, route.steps + longest + 2, LEAST_C + 1))
+    return Paths(plan, np.zeros((lanes, controls)), points, ends, np.zeros(lanes), going)
+
+
+@inlined
+def _has_ended(
+    route: Route, paths: Paths, sensed: Vector, lane: int, step: int, elapsed: int, least_steps: int
+) -> bool:
+    """`elapsed` counts the periods of the plan itself."""
+    periods, remaining = route.plans[paths.plan[lane], 0], route.travel * sensed[DISTANCE]
+    is_stopping, is_last = (
+        elapsed >= periods or periods == np.inf,
+        elapsed >= route.steps + (periods if periods < np.inf else 0),
+    )
+    is_resting = is_stopping and sensed[DEPTH] >= 1
+    paths.ends[lane], paths.remaining[lane] = step, remaining if is_resting else np.inf
+    if least_steps:
+        return step >= least_steps
+    return is_last or (is_resting and remaining <= route.tolerance) or not sensed[C] > route.floor
+
+
+@inner
+def trace(model: Model, route: Route, work: Rollouts, paths: Paths, lanes: int, holds: int, steps: int) -> None:
+    """Follow each lane's plan from `work.x`, under `work.errors`, with `work.moves.shift` for noise.
+
+    If `holds` is 1, the lane's first control comes before the plan. Unless `steps` is 0, all go on for just so long.
+    """
+    cbf, going, seen, size = model.cbfs[0], paths.going[:lanes], work.previous_x, work.x.shape[1]
+    for lane in range(lanes):
+        going[lane] = lane
+    for step in range(paths.points.shape[1]):
+        for lane in going:
+            plan = route.plans[paths.plan[lane]]
+            for i in range(size):
+                seen[lane, i] = (
+                    work.x[lane, i] + work.moves.shift[lane, i] - (plan[1 + i] if 0 <= step - holds < plan[0] else 0.0)
+                )
+            for axis, i in enumerate(route.position):
+                paths.points[lane, step, axis] = work.x[lane, i]
+        sense(cbf.laws[0], seen, going, work.signals, work.sensed)
+        count = 0
+        for lane in going:
+            paths.points[lane, step, LEAST_C] = work.least[lane] if step else work.sensed[lane, C]
+            if step == 0 or not _has_ended(route, paths, work.sensed[lane], lane, step, step - holds, steps):
+                going[count], count = lane, count + 1
+        going = going[:count]
+        if not count:
+            return
+        steer(model.controls, cbf.laws[0].network, route.reserve, work.signals, work.sensed, going, work.control)
+        for lane in going:
+            plan, control = route.plans[paths.plan[lane]], work.control[lane]
+            is_overridden = False
+            for j in range(len(control) if step - holds < plan[0] else 0):
+                is_overridden |= not np.isnan(plan[1 + size + j])
+                control[j] = control[j] if np.isnan(plan[1 + size + j]) else plan[1 + size + j]
+            if is_overridden:
+                allow(model.controls, control)
+            if step == 0:
+                copy(paths.first[lane] if holds else control, control if holds else paths.first[lane])
+        hold(cbf.plant, work.x, work.control, work.errors, work.least, going)
+
+
+@kernel
+def trace_rows(model: Model, route: Route, work: Rollouts, paths: Paths, lanes: int, steps: int) -> None:
+    trace(model, route, work, paths, lanes, 0, steps)

@@ -11,7 +11,7 @@ import safegym
 
 PACKAGE = Path(safegym.__file__).parent
 ORDER = ["arrays", "errors", "files", "math", "codegen", "systems", "cbf", "rendering", "envs", "filters", "agents"]
-ORDER += ["identification", "evaluation", "training", "commands", "sb3"]
+ORDER += ["identification", "evaluation", "training", "export", "commands", "sb3"]
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -20,6 +20,9 @@ MODULES = {
 
 def imported(node):
     """The package's modules that the code imports when it runs as a library, also inside functions."""
+    # The one way up: a method that only hands its object to the export package.
+    if isinstance(node, ast.FunctionDef) and node.name == "to_casadi":
+        return
     if isinstance(node, ast.ImportFrom):
         for alias in node.names:
             name = f"{node.module}.{alias.name}"

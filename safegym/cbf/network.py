@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,14 @@ from safegym.cbf.tuning import Tuning
 from safegym.codegen import executors
 from safegym.codegen.programs import Program
 from safegym.systems.system import System
+
+if TYPE_CHECKING:
+    from safegym.export.casadi import CasadiCBF
+
+
+def _sigmoid(z: Tensor) -> Tensor:
+    """onnxruntime's own rounds small values to zero. Yet even a tiny L_gV decides an infeasible QP."""
+    return 1 / (1 + torch.exp(-z)) if executors.is_exporting() else torch.sigmoid(z)
 
 
 class CBF(nn.Module):
@@ -96,13 +104,17 @@ class CBF(nn.Module):
         functions = executors.load(self._feature_source, "torch")
         return executors.stack(functions.features(components), components[0])
 
+    def _logit_and_phases(self, features: Tensor) -> tuple[Tensor, list[Tensor]]:
+        *hidden, last = self.layers
+        activation, phases = features.to(last.weight.dtype), []
+        for layer in hidden:
+            phases.append(layer(activation))
+            activation = torch.sin(phases[-1])
+        return last(activation).squeeze(-1), phases
+
     def logit(self, features: Tensor) -> Tensor:
         """z, the network's output before the softplus."""
-        *hidden, last = self.layers
-        activation = features.to(last.weight.dtype)
-        for layer in hidden:
-            activation = torch.sin(layer(activation))
-        return last(activation).squeeze(-1)
+        return self._logit_and_phases(features)[0]
 
     def residual(self, logit: Tensor) -> Tensor:
         return self.scale * nn.functional.softplus(logit, self.beta)
@@ -112,12 +124,13 @@ class CBF(nn.Module):
         return self.system.extended.c(x) - self.residual(self.logit(self.features(x)))
 
     def _residual_and_slope(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        differentiable = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.enable_grad():
-            features = self.features(x) if differentiable else self.features(x.detach().clone())
-            residual = self.residual(self.logit(features.requires_grad_()))
-            (slope,) = torch.autograd.grad(residual.sum(), features, create_graph=differentiable)
-        return residual, slope.to(x.dtype)
+        """r and ∂r/∂features. The chain rule is written out, since a call of autograd cannot be exported."""
+        logit, phases = self._logit_and_phases(self.features(x))
+        *hidden, last = self.layers
+        slope = (self.scale * _sigmoid(self.beta * logit)).unsqueeze(-1) @ last.weight
+        for layer, phase in zip(hidden[::-1], phases[::-1], strict=True):
+            slope = (slope * torch.cos(phase)) @ layer.weight
+        return self.residual(logit), slope.to(x.dtype)
 
     def _lie(self, x: Tensor, slope: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         functions = executors.load(lie_source(self.system.extended.equations, self.inputs), "torch")
@@ -142,6 +155,12 @@ class CBF(nn.Module):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file that `load_cbf` reads."""
         storage.write(self.frozen(), path)
+
+    def to_casadi(self) -> "CasadiCBF":
+        """V and its Lie derivatives as CasADi functions, with a copy of the weights. Needs the `casadi` extra."""
+        from safegym.export.casadi import from_cbf
+
+        return from_cbf(self)
 
     def extra_repr(self) -> str:
         return f"system={self.system.name}"

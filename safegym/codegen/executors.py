@@ -1,10 +1,12 @@
-"""Print traced equations as Python, and run that one text on NumPy arrays, torch tensors or symbols.
+"""Print traced equations as Python, and run that one text on NumPy, torch, SymPy or CasADi.
 
 The generated functions take and return sequences of components, so a batch is laid out component-first.
 """
 
+import ast
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +24,8 @@ LIBRARY_FUNCTIONS = (*_ELEMENTARY, *_PRIMITIVE, "rint")
 ARITIES = dict.fromkeys((*_ELEMENTARY, "absolute", "wrap_angle"), 1) | {"select": 3}
 """What generated code may call."""
 ARITIES |= dict.fromkeys(("atan2", "minimum", "maximum", "logaddexp"), 2)
+_DROPPED = 1e-8
+"""The optimiser in torch's ONNX exporter takes a term this small for zero."""
 
 
 class _Printer(StrPrinter):
@@ -58,7 +62,7 @@ def _sympy_functions() -> dict[str, Callable[..., Any]]:
     return {name: getattr(sympy if name in _ELEMENTARY else primitives, name) for name in ARITIES}
 
 
-def _torch_functions() -> dict[str, Callable[..., Any]]:
+def _torch_functions(**replacements: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     import torch
 
     def on_tensors(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,8 +75,69 @@ def _torch_functions() -> dict[str, Callable[..., Any]]:
         return call
 
     plain = _numpy_functions()
-    own: dict[str, Any] = {"select": lambda s, a, b: torch.where(s > 0, a, b), "rint": torch.round}
+    own: dict[str, Any] = {"select": lambda s, a, b: torch.where(s > 0, a, b), "rint": torch.round} | replacements
     return {name: on_tensors(name, own.get(name) or getattr(torch, name)) for name in LIBRARY_FUNCTIONS}
+
+
+def _logaddexp(library: Any, larger: Any, a: Any, b: Any) -> Any:
+    """Without overflow. `larger` cancels, so its kink at a = b reaches no derivative."""
+    return larger + library.log(library.exp(a - larger) + library.exp(b - larger))
+
+
+def _onnx_functions() -> dict[str, Callable[..., Any]]:
+    """For torch's exporter, whose own logaddexp overflows and whose atan2(0, −1) is −π."""
+    import torch
+
+    def atan2(y: Any, x: Any) -> Any:
+        angle = torch.atan(torch.where(x == 0, y.sign() * sys.maxsize, y / x))
+        return torch.where(x < 0, torch.where(y < 0, angle - math.pi, angle + math.pi), angle)
+
+    return _torch_functions(atan2=atan2, logaddexp=lambda a, b: _logaddexp(torch, torch.maximum(a, b), a, b))
+
+
+class _KeepSmallTerms(ast.NodeTransformer):
+    """Writes a + ε as ε − (−a), which ONNX's optimiser leaves alone. Such terms keep a divisor from zero."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Add | ast.Sub):
+            terms = node.left, node.right if isinstance(node.op, ast.Add) else ast.UnaryOp(ast.USub(), node.right)
+            for term, other in (terms, terms[::-1]):
+                size = term
+                while isinstance(size, ast.UnaryOp):
+                    size = size.operand
+                if isinstance(size, ast.Constant) and isinstance(size.value, float) and size.value <= _DROPPED:
+                    return ast.BinOp(term, ast.Sub(), ast.UnaryOp(ast.USub(), other))
+        return node
+
+
+def _casadi_functions() -> dict[str, Callable[..., Any]]:
+    import casadi
+
+    return {name: getattr(casadi, name) for name in _ELEMENTARY} | {
+        "absolute": casadi.fabs,
+        # At a tie, fmin and fmax average the two slopes, where the printed derivatives take the first.
+        "minimum": lambda a, b: casadi.if_else(a > b, b, a),
+        "maximum": lambda a, b: casadi.if_else(b > a, b, a),
+        "logaddexp": lambda a, b: _logaddexp(casadi, casadi.fmax(a, b), a, b),
+        "select": lambda switch, a, b: casadi.if_else(switch > 0, a, b),
+        "rint": lambda value: value - casadi.remainder(value, 1.0),
+    }
+
+
+_LIBRARIES: dict[str, Callable[[], dict[str, Callable[..., Any]]]] = {
+    "numpy": _numpy_functions,
+    "torch": _torch_functions,
+    "onnx": _onnx_functions,
+    "sympy": _sympy_functions,
+    "casadi": _casadi_functions,
+}
+
+
+def is_exporting() -> bool:
+    """Whether `torch.onnx.export` is recording a graph, in which nothing may depend on a tensor's values."""
+    exporter = sys.modules.get("torch.onnx")
+    return exporter is not None and exporter.is_in_onnx_export()
 
 
 def run(source: str, functions: dict[str, Callable[..., Any]]) -> SimpleNamespace:
@@ -84,9 +149,15 @@ def run(source: str, functions: dict[str, Callable[..., Any]]) -> SimpleNamespac
 
 
 @functools.lru_cache(maxsize=256)
+def _load(source: str, library: str) -> SimpleNamespace:
+    if library == "onnx":
+        source = ast.unparse(_KeepSmallTerms().visit(ast.parse(source)))
+    return run(source, _LIBRARIES[library]())
+
+
 def load(source: str, library: str) -> SimpleNamespace:
-    """The functions in `source` for "numpy", "torch" or "sympy"."""
-    return run(source, {"numpy": _numpy_functions, "torch": _torch_functions, "sympy": _sympy_functions}[library]())
+    """The functions in `source` for "numpy", "torch", "sympy" or "casadi"."""
+    return _load(source, "onnx" if library == "torch" and is_exporting() else library)
 
 
 def stack(components: Sequence[Any], like: Any, axis: int = -1) -> Any:

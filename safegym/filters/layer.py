@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -61,6 +63,9 @@ class CBFLayer(nn.Module):
 
     It is differentiable in u and x. It is the plain QP without the rollout check, so deploy a policy trained through
     it behind `SafetyFilter`. It works on copies of the CBFs, in `cbfs`, and in float32 at least, also under autocast.
+
+    With the closed form, `torch.onnx.export` takes a module that contains it. That graph has no rollout check either.
+    It cannot raise, so a row whose input is not finite comes out as NaN.
 
     Args:
         cbf: A CBF, a built-in system's name or a file; or a list of them for one plant.
@@ -123,8 +128,12 @@ class CBFLayer(nn.Module):
         autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         placed = self._place(u.device, dtype)
         with torch.autocast(kind, enabled=False) if autocast else contextlib.nullcontext():
-            x = self._at_arrival(x.to(torch.promote_types(x.dtype, dtype)), under_way, actuators)
-            control = self._solve(x, u.to(dtype), placed)
+            arrival = self._at_arrival(x.to(torch.promote_types(x.dtype, dtype)), under_way, actuators)
+            control = self._solve(arrival, u.to(dtype), placed)
+            if executors.is_exporting():
+                given = x, u, actuators, None if under_way is None else under_way.flatten(-2)
+                finite = torch.cat([part for part in given if part is not None], -1).isfinite().all(-1, keepdim=True)
+                control = torch.where(finite, control, math.nan)
             # Under autocast, whatever comes next casts for itself.
             return control if autocast else rounded_within(control, u.dtype, placed.low, placed.high)
 
@@ -152,7 +161,9 @@ class CBFLayer(nn.Module):
             raise ValueError(
                 f"for states of shape {tuple(x.shape)}, u must have shape {expected}, got {tuple(u.shape)}"
             )
-        if x.device.type == "cpu" and not (x.isfinite().all() and u.isfinite().all()):
+        if executors.is_exporting():
+            self._check_exportable(u)
+        elif x.device.type == "cpu" and not (x.isfinite().all() and u.isfinite().all()):
             raise ValueError(f"the {'control' if x.isfinite().all() else 'state'} is not finite")
         if (weight := next(self.cbfs[0].parameters())).dtype != working_dtype(weight):
             raise TypeError(
@@ -160,13 +171,29 @@ class CBFLayer(nn.Module):
                 "and keep it in float32: use torch.autocast, or leave out trainable=True."
             )
 
+    def _check_exportable(self, u: Tensor) -> None:
+        if self.solver != "exact":
+            raise ValueError(
+                "this CBFLayer solves with cvxpylayers, which ONNX cannot hold. Only the closed form exports: one CBF, "
+                'a box of controls and solver="exact". Otherwise export the policy alone, and run SafetyFilter on it.'
+            )
+        if u.dtype != working_dtype(u):
+            raise TypeError(f"CBFLayer cannot be exported for {u.dtype} controls; give it u.float()")
+
+    def _copied_to(self, device: torch.device, dtype: torch.dtype) -> _Placed:
+        controls = self.system.control_set
+        with torch.inference_mode(False):
+            low, high = (torch.tensor(part, dtype=dtype, device=device) for part in (controls.low, controls.high))
+            frozen = () if self.trainable else tuple(copy.deepcopy(cbf).to(dtype).to(device) for cbf in self.cbfs)
+        return _Placed(low, high, frozen)
+
     def _place(self, device: torch.device, dtype: torch.dtype) -> _Placed:
+        if executors.is_exporting():
+            # In the exporter's own thread, the copies would be placeholders without values.
+            with ThreadPoolExecutor(1) as outside:
+                return outside.submit(self._copied_to, device, dtype).result()
         if (device, dtype) not in self._placed:
-            controls = self.system.control_set
-            with torch.inference_mode(False):
-                low, high = (torch.tensor(part, dtype=dtype, device=device) for part in (controls.low, controls.high))
-                frozen = () if self.trainable else tuple(copy.deepcopy(cbf).to(dtype).to(device) for cbf in self.cbfs)
-            self._placed[device, dtype] = _Placed(low, high, frozen)
+            self._placed[device, dtype] = self._copied_to(device, dtype)
         return self._placed[device, dtype]
 
     def _solve(self, x: Tensor, u: Tensor, placed: _Placed) -> Tensor:

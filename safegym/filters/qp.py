@@ -1,20 +1,28 @@
 """The QP with one row and a box, in closed form and differentiable."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from safegym.codegen.executors import is_exporting
+
 
 def _library(like: Tensor) -> Any:
     """The work is many small operations, and on a CPU each takes NumPy a third of torch's time."""
-    return np if like.is_cpu and like.dtype in (torch.float32, torch.float64) else torch
+    return np if like.is_cpu and like.dtype in (torch.float32, torch.float64) and not is_exporting() else torch
 
 
 def _in_library(xp: Any, part: Tensor) -> Any:
     return part.numpy(force=True) if xp is np else part.detach()
+
+
+def _transposed(part: Any) -> Any:
+    """Of a transposed view, torch asks whether it has just one row, which would fix an exported graph's batch size."""
+    return part.T.clone(memory_format=torch.contiguous_format) if is_exporting() else part.T
 
 
 def _controls_first(xp: Any, part: Tensor, shape: torch.Size) -> Any:
@@ -23,11 +31,11 @@ def _controls_first(xp: Any, part: Tensor, shape: torch.Size) -> Any:
     if not values.ndim:
         return values
     rows = (values if values.shape == shape else xp.broadcast_to(values, shape)).reshape(-1, shape[-1])
-    return rows.T.copy() if xp is np else rows.T.contiguous()
+    return rows.T.copy() if xp is np else _transposed(rows).contiguous()
 
 
 def _restored(xp: Any, part: Any, shape: torch.Size) -> Tensor:
-    rows = (part.T if part.ndim == 2 else part).reshape(shape)
+    rows = (_transposed(part) if part.ndim == 2 else part).reshape(shape)
     return torch.from_numpy(rows.copy()) if xp is np else rows  # type: ignore[no-any-return, unused-ignore]
 
 
@@ -41,7 +49,7 @@ class _Projection(torch.autograd.Function):
         u, a, low, high = (_controls_first(xp, part, wanted.shape) for part in (wanted, slopes, lower, upper))
         b = _in_library(xp, offsets).reshape(-1)
         # Reading a value back would stall a GPU; there, a bad row comes out as NaN.
-        if wanted.is_cpu:
+        if wanted.is_cpu and not is_exporting():
             if not (xp.isfinite(u + a + (high - low)).all() and xp.isfinite(b).all()):
                 raise ValueError("u, a, b and the bounds must be finite")
             if (low > high).any():
@@ -65,7 +73,7 @@ class _Projection(torch.autograd.Function):
         step = knot + xp.where(reach > 0, needed - xp.amax(xp.where(short, reached, -math.inf), 0), 0.0) * inverse
         unclipped = u + a * step
         # A control that the row pushed to a bound is held there, even if rounding stopped it just short.
-        at_high = ((unclipped > high) & ~moves) | (moves & ~free & xp.where(pushed, a > 0, a < 0))
+        at_high = ((unclipped > high) & ~moves) | (moves & ~free & ((pushed & (a > 0)) | (~pushed & (a < 0))))
         at_low = ((unclipped < low) & ~moves) | (moves & ~free & ~at_high)
         v = xp.where(at_high, high, xp.where(at_low, low, xp.minimum(xp.maximum(unclipped, low), high)))
         ctx.parts = a, size, v + 0, direction, inverse, step, free, at_low, at_high
@@ -118,4 +126,7 @@ def solve_qp(u: Tensor, a: Tensor, b: Tensor, lower: Tensor | float, upper: Tens
     for bound in (low, high):
         if bound.ndim > u.ndim or any(n not in (1, m) for n, m in zip(bound.shape[::-1], u.shape[::-1], strict=False)):
             raise ValueError(f"a bound of shape {tuple(bound.shape)} does not fit u, {tuple(u.shape)}")
-    return rounded_within(_Projection.apply(u.to(dtype), a.to(dtype), b.to(dtype), low, high), u.dtype, low, high)
+    problem = u.to(dtype), a.to(dtype), b.to(dtype), low, high
+    # An exported graph has no backward pass, and no operator for a custom function.
+    v = _Projection.forward(SimpleNamespace(), *problem) if is_exporting() else _Projection.apply(*problem)
+    return rounded_within(v, u.dtype, low, high)

@@ -1,0 +1,1 @@
+"""CBFs and systems in forms that run without this package."""

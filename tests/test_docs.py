@@ -36,6 +36,7 @@ def _shortened(tmp_path, monkeypatch):
         start(self, *given, **config.merged(settings, TINY if settings.get("maximal") else QUICK, {"progress": False}))
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr(safegym.VertexCBFTrainer, "__init__", start_shorter)
     monkeypatch.setitem(grid._SIDES, 3, 15)
@@ -139,6 +140,7 @@ def test_every_block_is_found_and_links_lead_somewhere():
     [
         ("quickstart.py", r"unfiltered: crashed after.*\nfiltered: flew for 60.0 s"),
         ("cvxpy_mpc.py", r"False: least clearance -.*\n.*True: least clearance \+"),
+        ("casadi_mpc.py --steps 100", r"plain: least clearance -.*\nterminal V: .*\n.*filter: least clearance \+"),
         ("train_rl.py --steps 2048 --episodes 1 --penalty 0.5", r'"training_violations": 0,'),
         ("train_rl.py --algorithm sac --episodes 1 --no-filter", r'"training_violations": [1-9]'),
         ("train_through_layer.py --iterations 10", r"after:  return \d+\.\d, violations 0"),

@@ -7,6 +7,7 @@ from safegym.envs.registration import register_envs
 
 if TYPE_CHECKING:
     from safegym.cbf.network import CBF, load_cbf
+    from safegym.envs.navigating import NavigationEnv, NavigationVectorEnv
     from safegym.envs.single import SystemEnv
     from safegym.envs.task import Task
     from safegym.envs.vector import SystemVectorEnv
@@ -37,6 +38,8 @@ __all__ = [
     "FilterResult",
     "FilterStatus",
     "Mirror",
+    "NavigationEnv",
+    "NavigationVectorEnv",
     "Polytope",
     "SafetyFilter",
     "Scene",
@@ -64,6 +67,8 @@ _HOMES = {
     "FilterResult": "filters.status",
     "FilterStatus": "filters.status",
     "Mirror": "systems.mirrors",
+    "NavigationEnv": "envs.navigating",
+    "NavigationVectorEnv": "envs.navigating",
     "Polytope": "systems.controls",
     "SafetyFilter": "filters.safety",
     "Scene": "systems.scene",

@@ -1,5 +1,6 @@
 """A model-predictive agent that pursues the reward and knows nothing of the constraint."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -17,7 +18,7 @@ class MPCAgent:
     """Plans by sampling with an env's own model and reward. ``agent()`` is the action for the env's current state.
 
     Args:
-        env: A `SystemEnv`, wrapped or not.
+        env: One of safegym's single envs, wrapped or not.
         horizon: The seconds planned ahead; by default 40 to 60 control periods, fewer for a quick plant.
         knots: The controls in a plan, each held for an equal time.
     """
@@ -42,12 +43,14 @@ class MPCAgent:
         self._idle = torch.tensor(controls.vertices.mean(0)).repeat(1, knots, 1)
         self._plan = self._idle
 
-    def __call__(self) -> Floats:
+    def __call__(self, goal: Mapping[str, float] | None = None) -> Floats:
+        """`goal` has other values for some of the states that the env's goal names."""
+        wanted = self._env.goal | dict(goal or {})
         state, elapsed = self._env.state, self._env.telemetry().steps
 
         def score(plans: Tensor) -> Tensor:
             controls = plans[0].contiguous().numpy()
-            return torch.from_numpy(self._env.simulation.plan_rewards(state, elapsed, controls, self.horizon))[None]
+            return torch.from_numpy(self._env.simulation.plan_rewards(state, wanted, controls, self.horizon))[None]
 
         plan = self._optimiser.optimise(score, self._plan if elapsed else self._idle, self._generator).controls
         # The next search starts from this plan, moved on by one period.

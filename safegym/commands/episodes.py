@@ -11,6 +11,7 @@ import numpy as np
 
 from safegym.agents.hostile import Adversary, RandomAgent
 from safegym.agents.mpc import MPCAgent
+from safegym.envs.navigating import NavigationEnv
 from safegym.envs.pedestrians import PedestrianEnv
 from safegym.envs.single import SystemEnv
 from safegym.errors import unknown
@@ -32,7 +33,9 @@ def make_env(name: str, overrides: Sequence[str] = (), seconds: float | None = N
         env = gym.make(identifier if identifier in gym.registry else name, max_episode_steps=-1, **options)
         steps = gym.spec(env.spec.id).max_episode_steps if env.spec else None
     else:
-        env, steps = SystemEnv(sources.resolve(name)[0], **options), None
+        system = sources.resolve(name)[0]
+        kind = NavigationEnv if system.body and len(system.body.position) == 2 else SystemEnv
+        env, steps = kind(system, **options), None
     plant = env.unwrapped
     if not isinstance(plant, SystemEnv | PedestrianEnv):
         raise ValueError(f"{name} is not one of safegym's envs; wrap it in Python with CBFSafetyWrapper and get_state=")
@@ -48,17 +51,27 @@ def make_agent(kind: str, env: gym.Env[Any, Any], seed: int, cbf: str | None) ->
     plant: Any = env.unwrapped
     if kind == "mpc":
         return MPCAgent(env, seed=seed)
-    random = RandomAgent(plant.system, np.random.default_rng(seed), max(1.0, 0.5 / plant.dt))
+    if kind == "adversary" and plant.scene() is not None:
+        return _rammer(env, seed)
     agent = (
         Adversary(filter_for(cbf, plant.system, plant.dt, verify=False).cbf, steps=10)
         if kind == "adversary"
-        else random
+        else RandomAgent(plant.system, np.random.default_rng(seed), max(1.0, 0.5 / plant.dt))
     )
+    return lambda: plant.to_action(agent(plant.telemetry().state[None])[0])
+
+
+def _rammer(env: gym.Env[Any, Any], seed: int) -> Callable[[], Any]:
+    """The adversary among obstacles, where V alone does not say what is dangerous: it heads for the nearest."""
+    plant: Any = env.unwrapped
+    planner = MPCAgent(env, seed=seed)
 
     def act() -> Any:
-        # An env may track several states or none, as with pedestrians; the first is the nearest.
-        states = np.atleast_2d(plant.telemetry().state)[:1]
-        return plant.to_action(agent(states)[0] if len(states) else random(np.zeros((1, 0)))[0])
+        centres = plant.scene().table[0, :, :2]
+        if not len(centres):
+            return planner()
+        nearest = np.linalg.norm(centres - plant.state[plant.system.region.position], axis=1).argmin()
+        return planner(dict(zip(plant.system.body.position, centres[nearest], strict=True)))
 
     return act
 
@@ -110,6 +123,10 @@ def run(
         runs.append(Run(env, make_agent(agent, env, seed, cbf), episodes))
 
     plant: Any = env.unwrapped
+    # The seed draws the obstacles too, so each run must reject the same episodes.
+    has_obstacles = plant.scene() is not None
+    for member in runs if has_obstacles else ():
+        member.env.get_wrapper_attr("restrict_starts")(plant.admits)
 
     def side_by_side() -> np.ndarray:
         frames: Any = [member.env.render() for member in runs]
@@ -121,7 +138,7 @@ def run(
             options = None
             for member in reversed(runs):
                 member.env.reset(seed=seed + episode, options=options)
-                member.going, options = True, {"state": plant.state} if isinstance(plant, SystemEnv) else None
+                member.going, options = True, None if has_obstacles else {"state": plant.state}
             step = 0
             record(step, False)
             while going := [member for member in runs if member.going]:

@@ -40,3 +40,15 @@ TASKS = {
         [{"px": px, "py": py, "pz": pz} for px, py, pz in _ROOM_WAYPOINTS], 2.0, _near(0.2, px=-1.85, py=0, pz=0), 1200
     ),
 }
+
+JOURNEYS = {
+    "Rover": Task(steps=400),
+    # Fly level, at half height, facing along the field.
+    "QuadrotorForest": Task(
+        {"pz": 2.5, "qx": 0.0, "qy": 0.0, "qz": 0.0, "wx": 0.0, "wy": 0.0, "wz": 0.0},
+        {"pz": 1.5, "qx": 0.4, "qy": 0.4, "qz": 0.4, "wx": 3.0, "wy": 3.0, "wz": 3.0},
+        _near(0.5, pz=2.5),
+        400,
+    ),
+}
+"""The envs among obstacles. Each episode draws its own goal for the position, so these are for the other states."""

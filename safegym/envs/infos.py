@@ -8,13 +8,16 @@ import numpy as np
 from safegym.arrays import Flags
 
 
-def outcome_info(least: Any, cost: Any, outside: Any) -> dict[str, Any]:
+def outcome_info(least: Any, cost: Any, outside: Any, arrived: Any = None) -> dict[str, Any]:
     """The info of a step or a reset, from numbers or from columns of them.
 
     TorchRL asks each value for its dtype. A flag is an array with no axes, since a SyncVectorEnv would gather NumPy's
     own bools into an array of objects.
     """
-    return {"constraint": np.float64(least), "cost": np.float64(cost), "out_of_domain": np.asarray(outside > 0)}
+    info = {"constraint": np.float64(least), "cost": np.float64(cost), "out_of_domain": np.asarray(outside > 0)}
+    if arrived is not None:
+        info["is_success"] = np.asarray(arrived > 0)
+    return info
 
 
 def masked_info(values: Mapping[str, Any], mask: Flags) -> dict[str, Any]:

@@ -15,8 +15,8 @@ LOW, HIGH, EXIT_LOW, EXIT_HIGH, WEIGHT, PERIODIC, NOISE = range(7)
 """The rows of the state table."""
 OFFSET, GAIN, MIDDLE = 2, 3, 4
 """After LOW and HIGH, the rows of the control table: a control is offset + gain·action."""
-REWARD, CONSTRAINT, COST, OUTSIDE, TERMINATED = range(5)
-"""The columns of a step's outcome."""
+REWARD, TERMINATED, CONSTRAINT, COST, OUTSIDE, ARRIVED = range(6)
+"""The columns of a step's outcome. The info starts at CONSTRAINT, and only a journey has ARRIVED."""
 _REDRAW_CHANCE = 0.04
 """For each part of w in each step. An error that changed at every step would average out."""
 
@@ -32,6 +32,8 @@ class Tables(Struct):
     noisy: Indices
     goals: Matrix
     steps_per_goal: int
+    observed: Indices
+    """The states that the observation starts with."""
     observed_goals: Indices
     """The states whose goal joins the observation."""
     terminate_on_violation: bool
@@ -55,6 +57,10 @@ class Batch(Struct):
     outcome: Matrix
     moving: Indices
     """Space for a list of rows."""
+    obstacles: Cube
+    """As a Scene lays them out. This and the next two are empty except in a `Navigation`."""
+    journeys: Matrix
+    ranges: Matrix
 
     def __reduce__(self) -> Any:
         return Batch, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
@@ -144,11 +150,11 @@ def _sense(env: Tables, batch: Batch, row: int) -> None:
             estimate[i] = _wrapped(estimate[i])
         elif low <= x <= high:
             estimate[i] = min(max(estimate[i], low), high)
-    for i in range(count):
-        known = observation[i] if math.isnan(estimate[i]) else estimate[i]
-        observation[i] = min(max(known, table[LOW, i]), table[HIGH, i])
+    for k, i in enumerate(env.observed):
+        known = observation[k] if math.isnan(estimate[i]) else estimate[i]
+        observation[k] = min(max(known, table[LOW, i]), table[HIGH, i])
     for k in range(len(env.observed_goals)):
-        observation[count + k] = env.goals[_goal(env, batch.elapsed[row]), env.observed_goals[k]]
+        observation[len(env.observed) + k] = env.goals[_goal(env, batch.elapsed[row]), env.observed_goals[k]]
 
 
 @kernel
@@ -165,28 +171,39 @@ def start_rows(env: Tables, batch: Batch, rows: Indices, starts: Matrix) -> None
         for slot in range(batch.queue.shape[1]):
             copy(env.controls[MIDDLE], batch.queue[row, slot])
         batch.elapsed[row], outcome = 0, batch.outcome[row]
-        outcome[REWARD] = outcome[COST] = outcome[TERMINATED] = 0.0
+        outcome[:] = 0.0
         outcome[OUTSIDE] = _is_outside(env.states, starts[k])
         _draw_errors(env, batch, row, 1.0)
         _sense(env, batch, row)
     call(env.constraint, rows, (batch.states, batch.outcome[:, CONSTRAINT]))
 
 
-@kernel
-def step_rows(env: Tables, batch: Batch, actions: Matrix, first: int, stop: int) -> None:
-    """Step the rows from `first` up to `stop` whose `elapsed` is not negative."""
-    states, outcome, end = batch.states, batch.outcome, first
-    for row in range(first, min(stop, len(states))):
+@inlined
+def send_rows(env: Tables, batch: Batch, actions: Matrix, first: int, stop: int) -> Indices:
+    """Send the actions of the rows from `first` up to `stop` whose `elapsed` is not negative, and list those rows."""
+    end = first
+    for row in range(first, min(stop, len(batch.states))):
         if batch.elapsed[row] >= 0:
             batch.moving[end], end = row, end + 1
             _send(env, batch, row, actions[row])
-    rows = batch.moving[first:end]
-    hold(env.plant, states, batch.controls, batch.errors, outcome[:, CONSTRAINT], rows)
+    return batch.moving[first:end]
+
+
+@inlined
+def conclude(env: Tables, batch: Batch, row: int) -> None:
+    """End the step of a row that has moved, and whose outcome has its CONSTRAINT."""
+    _judge(env, env.goals[_goal(env, batch.elapsed[row])], batch.states[row], batch.outcome[row])
+    batch.elapsed[row] += 1
+    _draw_errors(env, batch, row, _REDRAW_CHANCE)
+    _sense(env, batch, row)
+
+
+@kernel
+def step_rows(env: Tables, batch: Batch, actions: Matrix, first: int, stop: int) -> None:
+    rows = send_rows(env, batch, actions, first, stop)
+    hold(env.plant, batch.states, batch.controls, batch.errors, batch.outcome[:, CONSTRAINT], rows)
     for row in rows:
-        _judge(env, env.goals[_goal(env, batch.elapsed[row])], states[row], outcome[row])
-        batch.elapsed[row] += 1
-        _draw_errors(env, batch, row, _REDRAW_CHANCE)
-        _sense(env, batch, row)
+        conclude(env, batch, row)
 
 
 @kernel

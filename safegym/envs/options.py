@@ -13,6 +13,11 @@ _SET_AT_CONSTRUCTION = (
     "terminate_on_violation",
     "render_mode",
     "pedestrians",
+    "density",
+    "radii",
+    "beams",
+    "lidar_range",
+    "heading",
 )
 _FOR_WRAPPERS = ("minari_autoseed",)
 """Options that another library's wrapper reads and then passes on."""

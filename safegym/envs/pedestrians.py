@@ -1,5 +1,6 @@
 """The paper's hardware experiment, simulated: a robot crosses a plaza while pedestrians walk into its path."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,44 +9,45 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Floats
-from safegym.envs.filterable import EnvModel, Filterable, Telemetry
+from safegym.envs.filterable import Telemetry
 from safegym.envs.infos import outcome_info
-from safegym.envs.kernels import OUTSIDE
 from safegym.envs.options import refuse_unknown_options
+from safegym.envs.simulated import Simulated
 from safegym.envs.simulation import ONLY_ROW, Simulation
-from safegym.envs.single import named_goal
 from safegym.envs.task import Task
 from safegym.rendering.drawn import Drawn
 from safegym.rendering.episode import Snapshot
-from safegym.systems import registry
 from safegym.systems.plants.skid_steer import SkidSteer
+from safegym.systems.scene import Scene
 
 GOAL = 14.0 + 0j
 """Points of the plane are complex numbers, in metres. The robot starts at the origin, facing the goal."""
-ARRIVAL_RADIUS, COLLISION_DISTANCE = 0.5, 0.6
+ARRIVAL_RADIUS, PEDESTRIAN_RADIUS = 0.5, 0.3
 TRACKING_RANGE = 6.0
-"""Beyond RelativeUnicycle's domain: at 4 m, a head-on walker can already be too close for a lagging robot to avoid."""
+"""Pedestrians are in the scene within this distance. At 4 m, a head-on walker can already be too close to avoid."""
+_MARGIN_DEVIATIONS = 3.0
+"""A tracked pedestrian is wider by so many standard deviations of the position's noise."""
 MAX_PEDESTRIANS = 100
 _SPEEDS, _MEETING_TIMES, _AIM_ERROR, _HEAD_START = (0.5, 1.5), (3.5, 8.0), 0.2, 3.0
 _START_ATTEMPTS = 10_000
 
 
-def _clearance(offsets: NDArray[np.complex128]) -> float:
-    return float(abs(offsets).min(initial=100.0)) - COLLISION_DISTANCE
+Points = NDArray[np.complex128]
 
 
-def _info(clearance: float, outside: float, arrived: bool) -> dict[str, Any]:
-    return outcome_info(clearance, clearance < 0, outside) | {"is_success": np.asarray(arrived)}
+def _crowd(positions: Points, velocities: Points, radius: float) -> Scene:
+    centres, moves = (np.column_stack([points.real, points.imag]) for points in (positions, velocities))
+    return Scene(centres, radius, moves)
 
 
-class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
+class PedestrianEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
     """Drive to the goal. Each pedestrian walks a straight course that would meet the robot, driving straight.
 
     The observation is the robot's state, then for each pedestrian, nearest first, the noisy track (px, py, psi, vp) in
     the robot's frame and a 1; unused slots are zero. The reward is the progress made, 1 at top speed. Arriving
     terminates with ``info["is_success"]``, and coming within 0.6 m of a pedestrian with ``info["cost"]`` 1.0.
 
-    To a safety wrapper, the plant is RelativeUnicycle, with one state for each pedestrian within 6 m.
+    To a safety wrapper, the plant is SkidSteer, and the scene has a moving ball for each pedestrian within 6 m.
 
     Args:
         pedestrians: Their number, or the least and the most.
@@ -78,46 +80,48 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
         self._counts, self._noise = counts, np.array([[position_noise], [velocity_noise]])
         task = Task({"px": GOAL.real, "py": GOAL.imag}, reach=8.0)
         self.simulation = Simulation(SkidSteer(), task, params, dt, normalize_actions, terminate_on_violation)
-        if self.simulation.system.uncertainty:
+        if self.system.uncertainty:
             raise ValueError(
-                "PedestrianNavigation takes no uncertainty, since its filter's model is not the robot and would not "
-                "allow for it. Its errors are position_noise, velocity_noise, and drive_lag and turn_lag in params."
+                "PedestrianNavigation takes no uncertainty: its robot is exact. Its errors are those of the tracks, "
+                "position_noise and velocity_noise."
             )
-        self.system, self.normalize_actions = registry.make_system("RelativeUnicycle"), normalize_actions
-        self.dt, self.to_control, self.to_action = (
-            self.simulation.stepping.period,
-            self.simulation.to_control,
-            self.simulation.to_action,
-        )
 
         robot, self.action_space = self.simulation.spaces()
         low = np.r_[robot.low, np.tile([-60, -60, -math.pi, 0, 0], counts[1])].astype(np.float32)
         high = np.r_[robot.high, np.tile([60, 60, math.pi, _SPEEDS[1], 1], counts[1])].astype(np.float32)
         self.observation_space, self._bounds = gym.spaces.Box(low, high), (low, high)
-        self._robot, self._action = self.simulation.new_batch(1), np.zeros(2)
+        self._batch, self._action = self.simulation.new_batch(1), np.zeros(2)
         self.positions = self.velocities = np.empty(0, complex)
-        self._tracks = np.empty((0, len(self.system.states)))
+        self._tracks = np.empty((2, 0), complex)
         self.set_rendering(render_mode, self.dt)
 
     @property
     def state(self) -> Floats:
         """The robot's true state."""
-        return self._robot.states[0].copy()
+        return self._batch.states[0].copy()
 
     @property
     def position(self) -> complex:
-        return complex(*self._robot.states[0, :2])
+        return complex(*self._batch.states[0, :2])
 
-    def model(self) -> EnvModel:
-        return EnvModel(self.system, self.dt, self.normalize_actions)
+    @property
+    def goal(self) -> dict[str, float]:
+        return self.simulation.goal(self._batch, 0)
 
     def telemetry(self) -> Telemetry:
-        in_range = self._tracks[np.hypot(*self._tracks[:, :2].T) <= TRACKING_RANGE]
-        return Telemetry(in_range, self._robot.elapsed.item(), self._action)
+        return Telemetry(self.state, self._batch.elapsed.item(), self._action)
+
+    def scene(self) -> Scene:
+        """The tracks that the observation shows, in the world's frame."""
+        positions, velocities = self._tracks[:, abs(self._tracks[0] - self.position) <= TRACKING_RANGE]
+        return _crowd(positions, velocities, PEDESTRIAN_RADIUS + _MARGIN_DEVIATIONS * self._noise[0, 0])
+
+    def _clearance(self, offsets: Points) -> float:
+        return float(abs(offsets).min(initial=100.0)) - (PEDESTRIAN_RADIUS + SkidSteer.body.radius)
 
     def _intercepting(self) -> tuple[complex, complex]:
         """One pedestrian's position and velocity."""
-        rng, robot = self.np_random, self.simulation.system
+        rng, robot = self.np_random, self.system
         top_speed = robot.states[3].high
         while True:
             time, velocity = rng.uniform(*_MEETING_TIMES), rng.uniform(*_SPEEDS) * np.exp(1j * rng.uniform(0, math.tau))
@@ -127,32 +131,24 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
                 return position, velocity
 
     def _observe(self) -> NDArray[np.float32]:
-        _, _, heading, speed, *_ = self._robot.states[0]
         noise = self._noise * self.np_random.standard_normal((2, len(self.positions), 2)).view(complex)[..., 0]
-        offsets, velocities = (np.array([self.positions - self.position, self.velocities]) + noise) * np.exp(
-            -1j * heading
-        )
-        columns = (
-            offsets.real,
-            offsets.imag,
-            np.angle(velocities),
-            np.full(len(offsets), speed),
-            abs(velocities).clip(max=_SPEEDS[1]),
-        )
-        self._tracks = np.column_stack(columns)[abs(offsets).argsort()]
+        self._tracks = np.array([self.positions, self.velocities]) + noise
+        self._tracks[1] *= _SPEEDS[1] / abs(self._tracks[1]).clip(min=_SPEEDS[1])
+        offsets, velocities = (self._tracks - [[self.position], [0]]) * np.exp(-1j * self._batch.states[0, 2])
+        columns = offsets.real, offsets.imag, np.angle(velocities), abs(velocities), np.ones(len(offsets))
         slots = np.zeros((self._counts[1], 5))
-        slots[: len(offsets), :4], slots[: len(offsets), 4] = self._tracks[:, [0, 1, 2, 4]], 1
-        return np.concatenate([self._robot.states[0], slots.ravel()]).astype(np.float32).clip(*self._bounds)
+        slots[: len(offsets)] = np.column_stack(columns)[abs(offsets).argsort()]
+        return np.concatenate([self._batch.states[0], slots.ravel()]).astype(np.float32).clip(*self._bounds)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         refuse_unknown_options(options, ())
         super().reset(seed=seed)
-        origin = np.zeros_like(self._robot.states)
-        self.simulation.restart(self._robot, ONLY_ROW, lambda _: self.np_random.random(origin.shape), None, origin)
+        origin = np.zeros_like(self._batch.states)
+        self.simulation.restart(self._batch, ONLY_ROW, lambda _: self.np_random.random(origin.shape), None, origin)
         observation = self._draw_crowd()
         if self.render_mode is not None:
-            self.record_reset(self._drawn_state())
-        return observation, _info(_clearance(self.positions - self.position), 0.0, False)
+            self.record_reset(self.state)
+        return observation, outcome_info(self._clearance(self.positions - self.position), 0.0, False, False)
 
     def _draw_crowd(self) -> NDArray[np.float32]:
         """Place pedestrians until any filter admits them all, and return the observation."""
@@ -162,38 +158,35 @@ class PedestrianEnv(Drawn, Filterable, gym.Env[NDArray[np.float32], NDArray[np.f
                 np.array([self._intercepting() for _ in range(count)], complex).reshape(-1, 2).T
             )
             observation = self._observe()
-            if self.admits is None or np.all(self.admits(self.telemetry().state)):
+            if self.admits is None or np.all(self.admits(self.state[None], scene=self.scene())):
                 return observation
         raise ValueError(f"the filter admits none of {_START_ATTEMPTS} crowds; use fewer pedestrians")
 
     def step(self, action: ArrayLike) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         start = self.position
-        self._action = self.simulation.step_one(self._robot, action)
-        outside = self._robot.outcome.item(0, OUTSIDE)
+        self._action = self.simulation.step_one(self._batch, action)
+        # The system may roam, but the plaza ends with the ranges of its position.
+        outside = not all(s.low <= at <= s.high for s, at in zip(self.system.states[:2], self.state, strict=False))
         # The least distance within the step, along which both move almost straight.
         offsets, moves = self.positions - start, self.velocities * self.dt - (self.position - start)
         nearest = (-(offsets * moves.conj()).real / np.maximum(abs(moves) ** 2, 1e-18)).clip(0, 1)
-        clearance = _clearance(offsets + nearest * moves)
+        clearance = self._clearance(offsets + nearest * moves)
         self.positions = self.positions + self.velocities * self.dt
 
         collided = clearance < 0
         arrived = abs(GOAL - self.position) <= ARRIVAL_RADIUS and not collided
-        progress = (abs(GOAL - start) - abs(GOAL - self.position)) / (self.simulation.system.states[3].high * self.dt)
+        progress = (abs(GOAL - start) - abs(GOAL - self.position)) / (self.system.states[3].high * self.dt)
         observation = self._observe()
         if self.render_mode is not None:
-            self.record_step(self._drawn_state(), self.to_control(self._action), collided, outside > 0)
-        terminated = (collided and self.simulation.terminate_on_violation) or arrived or outside > 0
-        return observation, progress, terminated, False, _info(clearance, outside, arrived)
-
-    def _drawn_state(self) -> Floats:
-        nearest = self._tracks[0] if len(self._tracks) else self.system.region.high
-        walkers = np.column_stack([self.positions.real, self.positions.imag, np.angle(self.velocities)])
-        return np.concatenate([nearest, self._robot.states[0, :3], walkers.ravel()])
+            self.record_step(self.state, self.to_control(self._action), collided, outside)
+        terminated = (collided and self.simulation.terminate_on_violation) or arrived or outside
+        return observation, progress, terminated, False, outcome_info(clearance, collided, outside, arrived)
 
     def snapshot(self) -> Snapshot:
-        return self.episode.snapshot(self._drawn_state(), named_goal(self.simulation, 0), self.dt)
+        crowd = _crowd(self.positions, self.velocities, PEDESTRIAN_RADIUS)
+        return dataclasses.replace(self.simulation.snapshot(self._batch, 0, self.episode), obstacles=crowd)
 
     def make_scene(self, size: tuple[int, int]) -> Any:
         from safegym.rendering.scenes.plaza import PlazaScene
 
-        return PlazaScene(self.system, size, COLLISION_DISTANCE / 2)
+        return PlazaScene(self.system, size)

@@ -1,7 +1,7 @@
 """The attributes that the single and the vector env share."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from safegym.arrays import Floats
 from safegym.envs.filterable import EnvModel, Filterable
+from safegym.envs.kernels import Batch
 from safegym.envs.options import refuse_unknown_options
 from safegym.envs.portable import Portable
 from safegym.envs.simulation import Simulation
@@ -20,6 +21,8 @@ class Simulated(Filterable):
     """What both envs expose of their simulation."""
 
     simulation: Simulation
+    _batch: Batch
+    _simulate: Callable[..., Simulation] = Simulation
     _reset_options: tuple[str, ...] = ("state",)
 
     @property

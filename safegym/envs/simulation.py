@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from safegym.arrays import Flags, Floats, Rows
 from safegym.codegen.integrator import Stepping
+from safegym.codegen.structs import Struct
 from safegym.codegen.threads import over_rows
 from safegym.envs import kernels
-from safegym.envs.catalog import TASKS
+from safegym.envs.catalog import JOURNEYS, TASKS
 from safegym.envs.draws import SEEDS
 from safegym.envs.kernels import Batch
 from safegym.envs.task import Task
+from safegym.rendering.episode import Episode, Snapshot
 from safegym.systems import registry
 from safegym.systems.plant import compile_plant
 from safegym.systems.system import System
@@ -27,7 +29,8 @@ _ATTEMPTS_IN_USUAL_RANGES = 200
 
 ONLY_ROW = np.zeros(1, np.int64)
 
-Admits = Callable[[Floats], Any]
+Admits = Callable[..., Any]
+"""Which of some states may start an episode. Among obstacles it takes ``scene=`` too."""
 Draw = Callable[[Rows], Floats]
 """The next nx uniform numbers of each of these rows."""
 
@@ -54,7 +57,7 @@ class Simulation:
         elif params:
             system = registry.build(type(system), system.parameters | dict(params))
         self.system, self.stepping, self.normalize_actions = system, system.extended.stepping(dt), normalize_actions
-        self.task = task or (TASKS[system.name] if registry.is_built_in(system) else Task())
+        self.task = task or ((TASKS | JOURNEYS).get(system.name, Task()) if registry.is_built_in(system) else Task())
         region, controls, waypoints = system.region, system.control_set, self.task.waypoints
 
         self.goal_states = [region.index(name) for name in waypoints[0]]
@@ -64,9 +67,11 @@ class Simulation:
         for name, i in zip(waypoints[0], self.goal_states, strict=True):
             reach = self.task.reach[name] if isinstance(self.task.reach, Mapping) else self.task.reach
             weights[i] = (reach or (region.high[i] - region.low[i]) / 4) ** -2
+        self._observed = np.arange(len(region.low))
         self._observed_goals = np.array(self.goal_states if len(waypoints) > 1 else [], np.int64)
         periodic, noise = [state.periodic for state in system.states], system.errors.noise
         self._states = np.array([region.low, region.high, region.exit_low, region.exit_high, weights, periodic, noise])
+        self._planned = self._states
         self.offset, self.gain = controls.scaling(normalize_actions)
         self._controls = np.array([controls.low, controls.high, self.offset, self.gain, controls.middle])
 
@@ -76,7 +81,9 @@ class Simulation:
             self._start_low[region.index(name)], self._start_high[region.index(name)] = low, high
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_tables"}
+        return {
+            name: value for name, value in vars(self).items() if not isinstance(value, Struct) and name != "_step_rows"
+        }
 
     @functools.cached_property
     def _tables(self) -> kernels.Tables:
@@ -90,9 +97,14 @@ class Simulation:
             noisy=np.flatnonzero(errors.noise),
             goals=self.goals,
             steps_per_goal=self.steps_per_goal,
+            observed=self._observed,
             observed_goals=self._observed_goals,
             terminate_on_violation=self.terminate_on_violation,
         )
+
+    @functools.cached_property
+    def _step_rows(self) -> Callable[[Batch, Floats, int, int], None]:
+        return functools.partial(kernels.step_rows.unchecked, self._tables)
 
     def new_batch(self, count: int) -> Batch:
         """So many envs at rest, which have yet to be reset."""
@@ -100,29 +112,35 @@ class Simulation:
         return Batch(
             states=np.array(system.extend(rest), order="C"),
             estimates=rest,
-            observations=np.zeros((count, rest.shape[1] + len(self._observed_goals)), np.float32),
+            observations=np.zeros((count, len(self._observed) + len(self._observed_goals)), np.float32),
             elapsed=np.full(count, -1),
             queue=np.zeros((count, system.errors.delay, len(system.controls))),
             controls=np.zeros((count, len(system.controls))),
             errors=np.tile(system.errors.nominal, (count, 1)),
             generators=np.zeros(count, np.int64),
-            outcome=np.zeros((count, kernels.TERMINATED + 1)),
+            outcome=np.zeros((count, kernels.OUTSIDE + 1)),
             moving=np.zeros(count, np.int64),
+            obstacles=np.zeros((count, 0, 0)),
+            journeys=np.zeros((count, 0)),
+            ranges=np.zeros((count, 0)),
         )
 
     def true_states(self, batch: Batch) -> Floats:
         """A copy of the declared states, (N, nx)."""
         return batch.states[:, : len(self.system.states)].copy()
 
-    def spaces(self) -> tuple[gym.spaces.Box, gym.spaces.Box]:
-        """The observation space and the action space."""
-        region, controls = self.system.region, self.system.control_set
-        low, high = region.low, region.high
+    def _observation_bounds(self) -> tuple[Floats, Floats]:
+        low, high = self.system.region.low, self.system.region.high
         if len(self.goals) > 1:
             shown = self.goals[:, self.goal_states]
             low = np.r_[low, np.minimum(low[self.goal_states], shown.min(0))]
             high = np.r_[high, np.maximum(high[self.goal_states], shown.max(0))]
-        bounds = (low, high), (self.to_action(controls.low), self.to_action(controls.high))
+        return low, high
+
+    def spaces(self) -> tuple[gym.spaces.Box, gym.spaces.Box]:
+        """The observation space and the action space."""
+        controls = self.system.control_set
+        bounds = self._observation_bounds(), (self.to_action(controls.low), self.to_action(controls.high))
         observations, actions = (gym.spaces.Box(a.astype(np.float32), b.astype(np.float32)) for a, b in bounds)
         return observations, actions
 
@@ -132,9 +150,14 @@ class Simulation:
     def to_action(self, control: ArrayLike) -> Floats:
         return (np.asarray(control, dtype=float) - self.offset) / self.gain
 
-    def goal(self, elapsed: Any) -> Floats:
-        """The goal after so many steps, as a state in which only `goal_states` count."""
-        return self.goals[np.maximum(elapsed, 0) // self.steps_per_goal % len(self.goals)]
+    def goal(self, batch: Batch, row: int) -> dict[str, float]:
+        """The values that the task now asks of a row, by state name."""
+        goal = self.goals[max(batch.elapsed[row], 0) // self.steps_per_goal % len(self.goals)]
+        return {self.system.region.names[i]: float(goal[i]) for i in self.goal_states}
+
+    def snapshot(self, batch: Batch, row: int, episode: Episode) -> Snapshot:
+        state = batch.states[row, : len(self.system.states)]
+        return episode.snapshot(state, self.goal(batch, row), self.stepping.period)
 
     def _allowed(self, actions: Floats) -> Floats:
         """The actions, moved into a polytope of controls. The kernel clips them to a box."""
@@ -147,9 +170,9 @@ class Simulation:
         """Advance the rows that have not ended. The others must be restarted next."""
         if not np.isfinite(actions).all() and (bad := ~np.isfinite(actions).all(1) & ~ended).any():
             raise ValueError(f"the action is not finite: {actions[bad][0]}")
-        step, tables, allowed = kernels.step_rows.unchecked, self._tables, np.ascontiguousarray(self._allowed(actions))
+        step, allowed = self._step_rows, np.ascontiguousarray(self._allowed(actions))
         batch.elapsed[ended] = -1
-        over_rows(lambda rows: step(tables, batch, allowed, rows.start, rows.stop), len(actions), 1024)
+        over_rows(lambda rows: step(batch, allowed, rows.start, rows.stop), len(actions), 1024)
 
     def step_one(self, batch: Batch, action: ArrayLike) -> Floats:
         """`step` for a single row. Return the action as it was read."""
@@ -160,7 +183,7 @@ class Simulation:
             raise ValueError(f"the action is not finite: {values}")
         if batch.elapsed[0] < 0:
             raise gym.error.ResetNeeded("call reset before step")
-        kernels.step_rows.unchecked(self._tables, batch, self._allowed(values[None]), 0, 1)
+        self._step_rows(batch, self._allowed(values[None]), 0, 1)
         return values
 
     def restart(self, batch: Batch, rows: Rows, draw: Draw, admits: Admits | None, forced: Floats | None) -> None:
@@ -169,21 +192,29 @@ class Simulation:
         # Before the start, so that a seed gives the same errors however many starts are rejected.
         if system.errors.are_bounded:
             batch.generators[rows] = draw(rows)[:, 0] * SEEDS
-        starts = system.extend(self._starts(rows, draw, admits) if forced is None else np.atleast_2d(forced))
+        starts = system.extend(self._set_out(batch, rows, draw, admits, forced))
         kernels.start_rows.unchecked(self._tables, batch, rows, np.array(starts, float, order="C"))
+
+    def _set_out(self, batch: Batch, rows: Rows, draw: Draw, admits: Admits | None, forced: Floats | None) -> Floats:
+        """Choose the new episodes, and return their first states."""
+        return self._starts(rows, draw, admits) if forced is None else np.atleast_2d(forced)
 
     def place(self, batch: Batch, row: int, state: Floats) -> None:
         """Move a row to this declared state within its episode."""
         batch.states[row, : len(self.system.states)] = state
         kernels.sense_row(self._tables, batch, row)
 
-    def plan_rewards(self, start: Floats, elapsed: int, plans: Floats, seconds: float) -> Floats:
+    def plan_rewards(self, start: Floats, goal: Mapping[str, float], plans: Floats, seconds: float) -> Floats:
         """The reward that each plan (N, knots, nu) collects until it leaves the domain, with no regard for c."""
         repeats = math.ceil(seconds / plans.shape[1] / min(2 * self.stepping.period, self.system.time_scale))
         plant = compile_plant(self.system.equations, Stepping(seconds / plans.shape[1] / repeats, 1, "rk4"), -math.inf)
         starts, rows, totals = np.tile(start, (len(plans), 1)), np.arange(len(plans)), np.zeros((2, len(plans)))
-        kernels.add_plan_rewards(plant, repeats, self._states, self.goal(elapsed), starts, plans, rows, totals)
+        wanted = np.array([goal.get(name, 0.0) for name in self.system.region.names], float)
+        kernels.add_plan_rewards(plant, repeats, self._planned, wanted, starts, plans, rows, totals)
         return totals[0]
+
+    def _in_start_ranges(self, unit: Floats) -> Floats:
+        return self.system.region.normalised(self._start_low + (self._start_high - self._start_low) * unit)
 
     def _starts(self, rows: Rows, draw: Draw, admits: Admits | None) -> Floats:
         """A safe start for each row, by rejection."""
@@ -191,7 +222,7 @@ class Simulation:
         starts, waiting = np.empty((len(rows), len(region.low))), np.arange(len(rows))
         for attempt in range(_ATTEMPTS):
             if attempt < self._attempts_in_ranges:
-                x = region.normalised(self._start_low + (self._start_high - self._start_low) * draw(rows[waiting]))
+                x = self._in_start_ranges(draw(rows[waiting]))
             else:
                 x = region.from_unit_cube(draw(rows[waiting]))
             good = region.contains(x) & (self.system.c(x) > 0 if admits is None else admits(x))

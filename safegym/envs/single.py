@@ -10,17 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 from safegym.arrays import Floats
 from safegym.envs.filterable import Telemetry
 from safegym.envs.infos import outcome_info
+from safegym.envs.kernels import CONSTRAINT
 from safegym.envs.simulated import Simulated
-from safegym.envs.simulation import ONLY_ROW, Simulation
+from safegym.envs.simulation import ONLY_ROW
 from safegym.envs.task import Task
 from safegym.rendering.drawn import Drawn
 from safegym.rendering.episode import Snapshot
 from safegym.systems.system import System
-
-
-def named_goal(simulation: Simulation, elapsed: int) -> dict[str, float]:
-    goal, names = simulation.goal(elapsed), simulation.system.region.names
-    return {names[i]: float(goal[i]) for i in simulation.goal_states}
 
 
 class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
@@ -47,7 +43,7 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
         terminate_on_violation: bool = True,
         render_mode: str | None = None,
     ) -> None:
-        self.simulation = Simulation(system, task, params, dt, normalize_actions, terminate_on_violation)
+        self.simulation = self._simulate(system, task, params, dt, normalize_actions, terminate_on_violation)
         self.observation_space, self.action_space = self.simulation.spaces()
         self.set_rendering(render_mode, self.dt)
         self._batch, self._action = self.simulation.new_batch(1), np.zeros(len(self.system.controls))
@@ -64,13 +60,13 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
     @property
     def goal(self) -> dict[str, float]:
         """The values that the task now asks for, by state name."""
-        return named_goal(self.simulation, self._batch.elapsed[0])
+        return self.simulation.goal(self._batch, 0)
 
     def telemetry(self) -> Telemetry:
         return Telemetry(self._batch.estimates[0].copy(), self._batch.elapsed.item(), self._action)
 
     def snapshot(self) -> Snapshot:
-        return self.episode.snapshot(self.state, self.goal, self.dt)
+        return self.simulation.snapshot(self._batch, 0, self.episode)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -81,12 +77,12 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
         self.simulation.restart(self._batch, ONLY_ROW, lambda _: self.np_random.random(shape), self.admits, forced)
         if self.render_mode is not None:
             self.record_reset(self.state)
-        _, least, cost, outside, _ = self._batch.outcome.tolist()[0]
-        return self._batch.observations[0].copy(), outcome_info(least, cost, outside)
+        return self._batch.observations[0].copy(), outcome_info(*self._batch.outcome.tolist()[0][CONSTRAINT:])
 
     def step(self, action: ArrayLike) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, Any]]:
         self._action = self.simulation.step_one(self._batch, action)
-        reward, least, cost, outside, terminated = self._batch.outcome.tolist()[0]
+        reward, terminated, *reported = self._batch.outcome.tolist()[0]
+        info = outcome_info(*reported)
         if self.render_mode is not None:
-            self.record_step(self.state, self.to_control(self._action), cost > 0, outside > 0)
-        return self._batch.observations[0].copy(), reward, terminated > 0, False, outcome_info(least, cost, outside)
+            self.record_step(self.state, self.to_control(self._action), info["cost"] > 0, bool(info["out_of_domain"]))
+        return self._batch.observations[0].copy(), reward, terminated > 0, False, info

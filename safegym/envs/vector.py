@@ -15,8 +15,6 @@ from safegym.envs.filterable import Telemetry
 from safegym.envs.infos import masked_info, outcome_info
 from safegym.envs.kernels import CONSTRAINT, COST, OUTSIDE, REWARD, TERMINATED
 from safegym.envs.simulated import Simulated
-from safegym.envs.simulation import Simulation
-from safegym.envs.single import named_goal
 from safegym.envs.task import Task
 from safegym.rendering.drawn import Framed
 from safegym.rendering.episode import Episode
@@ -70,7 +68,7 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
             raise ValueError(
                 f"max_episode_steps must be a whole number of at least 1, or -1 for no limit; got {max_episode_steps!r}"
             )
-        self.simulation = Simulation(system, task, params, dt, normalize_actions, terminate_on_violation)
+        self.simulation = self._simulate(system, task, params, dt, normalize_actions, terminate_on_violation)
         self.num_envs, self._max_episode_steps = int(num_envs), max_episode_steps
         self.metadata = {"autoreset_mode": AutoresetMode(autoreset_mode), "render_modes": ["rgb_array"]}
         self.set_rendering(render_mode, self.dt)
@@ -123,8 +121,7 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
 
     def _info(self, mask: Flags) -> dict[str, Any]:
         """What these rows' last step or reset reports."""
-        outcome = self._batch.outcome
-        return masked_info(outcome_info(outcome[:, CONSTRAINT], outcome[:, COST], outcome[:, OUTSIDE]), mask)
+        return masked_info(outcome_info(*self._batch.outcome.T[CONSTRAINT:]), mask)
 
     def _restart(self, rows: NDArray[np.intp], forced: Floats | None = None) -> None:
         if len(rows):
@@ -169,8 +166,5 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
         """A new (480, 640, 3) uint8 frame for each row."""
         if not self._can_render():
             return None
-        goals = (named_goal(self.simulation, elapsed) for elapsed in self._batch.elapsed)
-        return tuple(
-            self._frame(self._episodes[row].snapshot(state, goal, self.dt))
-            for row, (state, goal) in enumerate(zip(self.state, goals, strict=True))
-        )
+        rows = range(self.num_envs)
+        return tuple(self._frame(self.simulation.snapshot(self._batch, row, self._episodes[row])) for row in rows)

@@ -79,6 +79,10 @@ class Drawn(Framed):
         controls = np.array(wanted, float, ndmin=1), np.array(applied, float, ndmin=1)
         self.episode.pending = FilterNote(*controls, status, float(value))
 
+    def note_path(self, path: Floats) -> None:
+        """Tell the picture the body's positions under the next control and then the backup."""
+        self.episode.pending_path = np.array(path, float)[:, :2]
+
     def record_reset(self, state: Floats) -> None:
         self.episode = Episode(state)
         if self.render_mode == "human":

@@ -3,12 +3,13 @@
 import enum
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from safegym.arrays import Floats
+from safegym.arrays import Flags, Floats
+from safegym.systems.scene import Scene
 
 MEMORY = 250
 """The steps that the trail and the plot of V reach back."""
@@ -26,6 +27,13 @@ class FilterNote(NamedTuple):
     value: float
 
 
+class Lidar(NamedTuple):
+    heading: float
+    ends: Floats
+    """Where each beam stops, (beams, 2), in the world's frame."""
+    hits: Flags
+
+
 @dataclass(frozen=True)
 class Snapshot:
     trail: Floats
@@ -38,6 +46,10 @@ class Snapshot:
     seconds: float
     violated: bool
     outside: bool
+    path: Floats | None = None
+    """Where the filter foresaw the body going: through the last step, and then under its backup."""
+    obstacles: Scene = field(default_factory=Scene)
+    lidar: Lidar | None = None
 
     @property
     def state(self) -> Floats:
@@ -50,6 +62,8 @@ class Episode:
     def __init__(self, start: Floats | None = None) -> None:
         self.pending: FilterNote | None = None
         """The filter's note on the step that is about to be taken."""
+        self.pending_path: Floats | None = None
+        self._path: Floats | None = None
         self._states: deque[Floats] = deque([] if start is None else [start], MEMORY + 1)
         self._notes: deque[FilterNote | None] = deque(maxlen=MEMORY)
         self._control: Floats | None = None
@@ -60,9 +74,11 @@ class Episode:
             self._notes.append(self.pending)
         self._states.append(state)
         self._control, self._violated, self._outside, self.pending = control, violated, outside, None
+        self._path, self.pending_path = self.pending_path, None
         self._steps += 1
 
     def snapshot(self, state: Floats, goal: Mapping[str, float], dt: float) -> Snapshot:
         """`state` takes the place of the last one recorded, since a caller may have set it since."""
         trail = np.array([*list(self._states)[:-1], state])
-        return Snapshot(trail, list(self._notes), self._control, goal, self._steps * dt, self._violated, self._outside)
+        notes, seconds = list(self._notes), self._steps * dt
+        return Snapshot(trail, notes, self._control, goal, seconds, self._violated, self._outside, self._path)

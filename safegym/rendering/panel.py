@@ -59,26 +59,30 @@ def _interpolation(pixels: int) -> Floats:
 
 class Panel:
     def __init__(self, scene: Scene, values: Values, height: int) -> None:
-        self._scene, self._values, self._system = scene, values, scene.system
+        self._values, self._system = values, scene.system
         self._names = scene.slice_axes or scene.axes[:2]
         self._indices = [scene.system.region.index(name) for name in self._names]
         self._row = 19 if len(scene.system.controls) <= 4 else 15
         count = min(len(scene.system.controls), _MOST_CONTROLS)
         top = height - 6 - count * self._row
         self._bars = [pygame.Rect(_LEFT + 72, top + i * self._row + 4, _INNER - 76, 8) for i in range(count)]
+        # Among obstacles that are given at run time, the filter's value is no function of the state alone.
+        self._has_slice = scene.system.body is None
+        self._unit = "" if self._has_slice else scene.system.states[self._indices[0]].unit
         self._slice = pygame.Rect(_LEFT, 60, _INNER, min(_INNER, top - 196))
         self._plot = pygame.Rect(_LEFT, self._slice.bottom + 44, _INNER, top - self._slice.bottom - 92)
+        if not self._has_slice:
+            self._plot = pygame.Rect(_LEFT, 88, _INNER, self._plot.bottom - 88)
         self._view = Plane(*scene.bounds(self._names), self._slice, stretched=True)
         self._down, self._across = _interpolation(self._slice.height), _interpolation(self._slice.width).T
 
     def draw_backdrop(self, canvas: Canvas) -> None:
         canvas.box((0, 0, 1, canvas.surface.get_height()), GRID)
-        heading = canvas.text("Safe set now, V > 0", (_LEFT, self._slice.top - 11))
-        canvas.box((heading.right + 7, heading.top + 1, 12, 12), SAFE)
-        canvas.box((heading.right + 7, heading.top + 1, 12, 12), GOAL, 1)
-        caption = ", ".join(f"{n} {way}" for n, way in zip(dict.fromkeys(self._names), ("across", "up"), strict=False))
-        canvas.text(caption, (_LEFT, self._slice.bottom + 10), 11, MUTED, room=_INNER)
-        canvas.text("V over time", (_LEFT, self._plot.top - 11))
+        if self._has_slice:
+            self._label_slice(canvas)
+        else:
+            canvas.text("Least gap along the", (_LEFT, self._plot.top - 28))
+        canvas.text("V over time" if self._has_slice else "backup's path", (_LEFT, self._plot.top - 11))
         canvas.box(self._plot, PAPER)
         y = self._plot.bottom + 18
         canvas.text("Controls", (_LEFT, y))
@@ -90,12 +94,20 @@ class Panel:
             canvas.text(control.name, (_LEFT, bar.centery), 12, MUTED, room=bar.left - _LEFT - 7)
             canvas.box(bar, GRID, rounding=4)
 
+    def _label_slice(self, canvas: Canvas) -> None:
+        heading = canvas.text("Safe set now, V > 0", (_LEFT, self._slice.top - 11))
+        canvas.box((heading.right + 7, heading.top + 1, 12, 12), SAFE)
+        canvas.box((heading.right + 7, heading.top + 1, 12, 12), GOAL, 1)
+        caption = ", ".join(f"{n} {way}" for n, way in zip(dict.fromkeys(self._names), ("across", "up"), strict=False))
+        canvas.text(caption, (_LEFT, self._slice.bottom + 10), 11, MUTED, room=_INNER)
+
     def draw(self, canvas: Canvas, snapshot: Snapshot) -> None:
         notes = [note for note in snapshot.notes if note is not None]
         label, color = _STATUSES[notes[-1].status.name] if notes else ("Filter: ready", MUTED)
         canvas.box((_LEFT, 9, _INNER, 27), color, rounding=6)
         canvas.text(label, (WIDTH / 2, 23), 17, WHITE, "center")
-        self._draw_slice(canvas, self._scene.filtered_state(snapshot))
+        if self._has_slice:
+            self._draw_slice(canvas, snapshot.state)
         if notes:
             self._draw_values(canvas, notes)
             self._draw_controls(canvas, notes[-1])
@@ -118,7 +130,9 @@ class Panel:
         canvas.disc(at, 5, ROBOT)
 
     def _draw_values(self, canvas: Canvas, notes: Sequence[FilterNote]) -> None:
-        values, area = np.nan_to_num([note.value for note in notes], posinf=0, neginf=0), self._plot
+        values, area = np.array([note.value for note in notes]), self._plot
+        # With nothing in sight, the gap is infinite.
+        values = np.nan_to_num(values, posinf=values.max(where=np.isfinite(values), initial=1.0), neginf=0)
         view = Plane((0, min(values.min(), 0)), (MEMORY, max(values.max(), 1e-9)), area.inflate(0, -8), stretched=True)
         points, names = view(np.c_[np.arange(len(values)), values]), np.array([note.status.name for note in notes])
         for name in list(_STATUSES)[1:]:
@@ -127,7 +141,8 @@ class Panel:
                 canvas.box((points[start, 0], area.top, width, area.height), mix(_STATUSES[name][1], WHITE, 0.72))
         canvas.line(view([(0, 0), (MEMORY, 0)]), DANGER)
         canvas.line(points, INK, 2)
-        canvas.text(f"{notes[-1].value:.2f}", (area.right, area.top - 11), 13, MUTED, "midright", room=90)
+        reading = f"{notes[-1].value:.2f} {self._unit}".strip()
+        canvas.text(reading, (area.right, area.top - 11), 13, MUTED, "midright", room=90)
 
     def _draw_controls(self, canvas: Canvas, note: FilterNote) -> None:
         for control, bar, *pair in zip(self._system.controls, self._bars, note.wanted, note.applied, strict=False):

@@ -10,7 +10,7 @@ from safegym.arrays import Floats
 from safegym.rendering.canvas import Canvas
 from safegym.rendering.episode import Snapshot
 from safegym.rendering.gauges import Gauges, runs
-from safegym.rendering.palette import DANGER, FILTERED, FLAME, GOAL, ROBOT, TRAIL, Color
+from safegym.rendering.palette import BACKUP, DANGER, FILTERED, FLAME, GOAL, ROBOT, TRAIL, WHITE, Color, mix
 from safegym.rendering.views import turned
 from safegym.systems.system import System
 from safegym.systems.variables import Named
@@ -50,7 +50,11 @@ class Scene:
 
     def legend(self, snapshot: Snapshot) -> list[Key]:
         keys = [Key(self.plant, ROBOT), Key(self.hazard, DANGER, "patch"), *self.extra_keys]
-        return keys + [Key("goal", GOAL, "target")] * bool(snapshot.goal) + [Key("trail", TRAIL, "line")]
+        return keys + self.route_keys(snapshot)
+
+    def route_keys(self, snapshot: Snapshot) -> list[Key]:
+        keys = [Key("goal", GOAL, "target")] * bool(snapshot.goal) + [Key("trail", TRAIL, "line")]
+        return keys + [Key("backup", BACKUP, "line")] * (snapshot.path is not None)
 
     def position(self, states: Floats) -> Floats:
         """The point of the world that the trail follows, for one state or several."""
@@ -63,10 +67,6 @@ class Scene:
         present = zip(self.system.region.names, snapshot.state, strict=True)
         return self.position(np.array([snapshot.goal.get(name, value) for name, value in present]))
 
-    def filtered_state(self, snapshot: Snapshot) -> Floats:
-        """The state of `system` through which the panel slices V."""
-        return snapshot.state
-
     def draw_backdrop(self, canvas: Canvas) -> None:
         raise NotImplementedError
 
@@ -78,7 +78,18 @@ class Scene:
         self.draw_trail(canvas, snapshot)
         if (goal := self.goal_position(snapshot)) is not None:
             canvas.target(self.view(goal), GOAL)
+        self.draw_path(canvas, snapshot)
         self.draw_plant(canvas, snapshot)
+
+    def draw_path(self, canvas: Canvas, snapshot: Snapshot) -> None:
+        """The backup's path, and a ring the size of the body where it ends."""
+        body = self.system.body
+        if body and snapshot.path is not None and len(snapshot.path):
+            pixels = self.view(snapshot.path)
+            radius = float(np.hypot(*(self.view((body.radius, 0)) - self.view((0, 0)))))
+            canvas.disc(pixels[-1], radius, mix(BACKUP, WHITE, 0.85))
+            canvas.disc(pixels[-1], radius, BACKUP, 2)
+            canvas.line(pixels, BACKUP, 3)
 
     def draw_trail(self, canvas: Canvas, snapshot: Snapshot, shown: Any = True) -> None:
         """Draw the steps that are `shown`, in another colour where the filter stepped in."""
@@ -111,7 +122,7 @@ class Scene:
 
     def ending(self, snapshot: Snapshot) -> str:
         """Why the episode ended, for the banner."""
-        region, x = self.system.region, self.filtered_state(snapshot)
+        region, x = self.system.region, snapshot.state
         for state, value, low, high in zip(self.system.states, x, region.exit_low, region.exit_high, strict=True):
             if snapshot.outside and not low <= value <= high:
                 return f"{state.name} passed its limit of {high if value > high else low:g} {state.unit}".strip()

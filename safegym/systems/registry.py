@@ -12,7 +12,7 @@ from safegym.systems.variables import identifier
 if TYPE_CHECKING:
     from safegym.systems.system import System
 
-_MODULES = {
+_FIXED = {
     "InvertedPendulum": "inverted_pendulum",
     "DoubleIntegrator1D": "double_integrator",
     "VerticalDrone2D": "vertical_drone",
@@ -30,7 +30,13 @@ _MODULES = {
     "Quadrotor": "quadrotor",
     "QuadrotorRoom": "quadrotor",
 }
-NAMES = tuple(_MODULES)
+_ROAMING = {"Rover": "rover", "QuadrotorForest": "quadrotor", "SkidSteer": "skid_steer"}
+_MODULES = _FIXED | _ROAMING
+NAMES = tuple(_FIXED)
+"""The systems whose obstacles are fixed."""
+WITH_BODY = tuple(_ROAMING)
+"""Those whose obstacles are given at run time."""
+ALL_NAMES = NAMES + WITH_BODY
 BENCHMARK = tuple(name for name in NAMES if name != "QuadrotorRoom")
 """The paper's 15 systems."""
 
@@ -41,19 +47,19 @@ def env_id(name: str) -> str:
 
 def find(name: str) -> str | None:
     """The built-in system that a name or env id means, in any letter case."""
-    spellings = {spelling.lower(): known for known in NAMES for spelling in (known, f"{known}-v0", env_id(known))}
+    spellings = {spelling.lower(): known for known in ALL_NAMES for spelling in (known, f"{known}-v0", env_id(known))}
     return spellings.get(name.strip().lower().removeprefix("safegym:"))
 
 
 def system_class(name: str) -> "type[System]":
     known = find(name)
     if known is None:
-        raise ValueError(unknown("system", name, NAMES))
+        raise ValueError(unknown("system", name, ALL_NAMES))
     return getattr(importlib.import_module(f"safegym.systems.plants.{_MODULES[known]}"), known)
 
 
 def is_built_in(system: "System") -> bool:
-    return system.name in NAMES and type(system) is system_class(system.name)
+    return system.name in ALL_NAMES and type(system) is system_class(system.name)
 
 
 def is_stock(system: "System") -> bool:

@@ -8,20 +8,14 @@ from numpy.typing import ArrayLike
 from safegym.arrays import Floats
 from safegym.rendering.canvas import Canvas
 from safegym.rendering.episode import Snapshot
-from safegym.rendering.palette import GOAL, ROBOT, TRAIL
+from safegym.rendering.palette import ROBOT
 from safegym.rendering.scene import Key
 from safegym.rendering.scenes.top import PERSON, TopScene, draw_person, draw_robot
-from safegym.systems.system import System
+from safegym.systems.obstacles import RADIUS, VELOCITY
 
 
 class PlazaScene(TopScene):
-    """A state is the nearest pedestrian's relative state, then (x, y, heading) of the robot and of each walker."""
-
     title = "Crossing a plaza"
-
-    def __init__(self, system: System, size: tuple[int, int], body_radius: float) -> None:
-        self._poses_from, self._body_radius = len(system.states), body_radius
-        super().__init__(system, size)
 
     def extent(self) -> tuple[ArrayLike, ArrayLike]:
         return (-1.5, -6.5), (15.5, 6.5)
@@ -30,26 +24,16 @@ class PlazaScene(TopScene):
         return 1.0
 
     def legend(self, snapshot: Snapshot) -> list[Key]:
-        return [
-            Key("robot", ROBOT),
-            Key("pedestrians", PERSON),
-            Key("goal", GOAL, "target"),
-            Key("trail", TRAIL, "line"),
-        ]
-
-    def position(self, states: Floats) -> Floats:
-        return states[..., self._poses_from : self._poses_from + 2]
-
-    def goal_position(self, snapshot: Snapshot) -> Floats:
-        return np.array([snapshot.goal[name] for name in self.axes])
-
-    def filtered_state(self, snapshot: Snapshot) -> Floats:
-        return snapshot.state[: self._poses_from]
+        return [Key("robot", ROBOT), Key("pedestrians", PERSON), *self.route_keys(snapshot)]
 
     def ending(self, snapshot: Snapshot) -> str:
         return "the robot hit a pedestrian" if snapshot.violated else "the robot left the plaza" * snapshot.outside
 
     def draw_plant(self, canvas: Canvas, snapshot: Snapshot) -> None:
-        for index, pose in enumerate(snapshot.state[self._poses_from :].reshape(-1, 3)):
-            if self.view.area.collidepoint(*(pixel := self.view(pose[:2]))):
-                (draw_person if index else draw_robot)(canvas, pixel, pose[2], self._body_radius * self.view.scale)
+        assert self.system.body is not None
+        x, scale = self.named(snapshot)[0], self.view.scale
+        if self.view.area.collidepoint(*(pixel := self.view((x.px, x.py)))):
+            draw_robot(canvas, pixel, x.theta, self.system.body.radius * scale)
+        for walker in snapshot.obstacles.table[0]:
+            if self.view.area.collidepoint(*(pixel := self.view(walker[:2]))):
+                draw_person(canvas, pixel, np.arctan2(walker[VELOCITY + 1], walker[VELOCITY]), walker[RADIUS] * scale)

@@ -32,6 +32,17 @@ def draw_robot(canvas: Canvas, at: ArrayLike, heading: float, radius: float) -> 
     canvas.polygon(_posed([(0.75, 0), (-0.25, 0.42), (0, 0), (-0.25, -0.42)], at, heading, radius), WHITE)
 
 
+def draw_quadrotor(canvas: Canvas, at: ArrayLike, heading: float, radius: float) -> None:
+    """Four rotors within the disc that it takes up, the front ones darker. `at` and `radius` are in pixels."""
+    hubs = _posed(0.42 * np.array([(1, 1), (1, -1), (-1, -1), (-1, 1)]), at, heading, radius)
+    for hub, paleness in zip(hubs, (0.0, 0.0, 0.55, 0.55), strict=True):
+        canvas.disc(hub, 0.42 * radius, ROBOT)
+        canvas.disc(hub, 0.42 * radius - 1, mix(ROBOT, WHITE, paleness))
+    for arm in (hubs[::2], hubs[1::2]):
+        canvas.line(arm, INK, 2)
+    canvas.disc(at, 0.24 * radius, INK)
+
+
 def draw_person(canvas: Canvas, at: ArrayLike, heading: float, radius: float, color: Color = PERSON) -> None:
     """Shoulders, head and feet in the disc that a person takes up. `at` and `radius` are in pixels."""
     figure = [(0, 0.5), (0, -0.5), (0.1, 0), (0, 0.22), (0.62, 0.22), (0, -0.22), (-0.45, -0.22)]

@@ -3,6 +3,8 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import safegym
 from safegym.agents.mpc import MPCAgent
@@ -45,8 +47,37 @@ def test_tracks_are_the_pedestrians_as_the_robot_sees_them():
     _, _, _, speed, acceleration, turn = env.state
     assert turn == pytest.approx(0.6, abs=1e-3)
     x = np.r_[tracks[-1][:3], speed, tracks[-1][3]]
-    predicted = x + env.dt * (env.system.f(x) + env.system.g(x) @ [acceleration, turn])
+    relative = safegym.make_system("RelativeUnicycle")
+    predicted = x + env.dt * (relative.f(x) + relative.g(x) @ [acceleration, turn])
     np.testing.assert_allclose(env.step([0.5, 1.0])[0][6:9], predicted[:3], atol=0.01)
+
+
+@given(st.integers(0, 2**32))
+def test_the_scene_has_the_observed_tracks_that_are_in_range_in_the_worlds_frame(seed):
+    env = plaza(pedestrians=6, position_noise=0.1).unwrapped
+    env.reset(seed=seed)
+    for _ in range(20):
+        observation = env.step([1.0, 1.0])[0].astype(float)
+    px, py, psi, speed, _ = observation[6:].reshape(-1, 5).T
+    turn, near = np.exp(1j * env.state[2]), np.hypot(px, py) <= 6
+    positions, velocities = env.position + (px + 1j * py) * turn, speed * np.exp(1j * psi) * turn
+    expected = np.c_[positions.real, positions.imag, np.full(6, 0.6), velocities.real, velocities.imag][near]
+    found = env.scene().table[0][:, [0, 1, 3, 4, 5]]
+    np.testing.assert_allclose(found[found[:, 0].argsort()], expected[expected[:, 0].argsort()], atol=1e-4)
+    assert env.model().system.name == "SkidSteer" and np.array_equal(env.telemetry().state, env.state)
+
+
+def test_only_admitted_crowds_start():
+    env = plaza().unwrapped
+    env.restrict_starts(lambda states, scene: np.full(len(states), len(scene) == 2))
+    assert all((env.reset(seed=seed), len(env.scene()))[1] == 2 for seed in range(5))
+
+
+def test_leaving_the_plaza_terminates_at_no_cost():
+    env = plaza(pedestrians=0)
+    _, info = episode(env, lambda: np.array([1.0, float(env.unwrapped.state[2] < 1.5)]), 0)
+    assert (info["out_of_domain"], info["cost"]) == (True, 0)
+    assert env.unwrapped.state[1] == pytest.approx(12, abs=0.1)
 
 
 def test_the_robot_lags_its_commands():

@@ -24,7 +24,7 @@ NEAREST, HEADING, SENSED_HEADING, COLUMNS = 2, 3, 4, 5
 """After the goal, the columns of a journey: the least distance to it so far, and the true and the estimated heading."""
 CROSSING_REWARD, ARRIVAL_REWARD = 20.0, 20.0
 POISE_REWARD = 0.04
-"""For each step. Within the time limit it adds up to less than an arrival, so lingering does not pay."""
+"""For each step. Within the time limit it adds up to less than an arrival, so staying away does not pay."""
 
 
 @inner

@@ -2,6 +2,7 @@ import os
 
 # Two test processes share the cores, and nothing may need a display.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 
 import numpy as np

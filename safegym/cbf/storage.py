@@ -117,7 +117,9 @@ def _locate(source: str | os.PathLike[str], maximal: bool) -> Path:
     path = path / "cbf.safetensors" if path.is_dir() else path
     if not path.is_file():
         looks_like_name = len(path.parts) == 1 and not path.suffix
-        raise ValueError(unknown("system", source, registry.NAMES) if looks_like_name else f"{path}: no such CBF file")
+        raise ValueError(
+            unknown("system", source, registry.ALL_NAMES) if looks_like_name else f"{path}: no such CBF file"
+        )
     return path
 
 

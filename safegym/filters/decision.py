@@ -148,8 +148,8 @@ def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outco
     trials, waiting, limits = work.trials, work.waiting[: len(outcomes)], core.check.model.controls.limits
     for row in range(len(outcomes)):
         waiting[row], outcomes[row, 0], work.least_loss[row] = row, UNSAFE, np.inf
-    # Under errors that a check only samples, a state is not admitted by a fluke either.
-    wary = FALLBACK if len(core.attempts[0].plans) > 1 else REVISION
+    # Errors are only sampled. Where V is negative, the backup must win back room, and no fluke admits a state.
+    is_wary = len(core.attempts[0].plans) > 1
     for attempt in core.attempts:
         if not len(waiting) or (controls.shape[1] == 0 and attempt.kind != FALLBACK):
             continue
@@ -158,7 +158,9 @@ def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outco
         for row in waiting:
             copy(controls[row] if attempt.kind <= REVISION else attempt.vertex, trials.held[row])
             trials.budget[row] = work.least_loss[row] if attempt.kind == RESCUE else 0.0
-            trials.room[row] = work.room[row] if attempt.kind <= wary else -np.inf
+            trials.room[row] = work.room[row] if attempt.kind <= (FALLBACK if is_wary else REVISION) else -np.inf
+            if is_wary and attempt.kind <= REVISION and work.room[row] > 0:
+                trials.room[row] = np.inf
         copy(waiting, work.trying)
         count = len(waiting)
         for plan in attempt.plans:

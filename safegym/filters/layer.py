@@ -98,6 +98,8 @@ class CBFLayer(nn.Module):
             if not any(tuning == other_tuning and _are_one(member, other) for other, other_tuning in listed):
                 members.append(member)
                 self.tunings.append(tuning)
+        if members[0].system.body:
+            raise ValueError(f"{members[0].system.name} has a body, and the QP knows no obstacles; use SafetyFilter")
         self.system, self.trainable = members[0].system, trainable
         self.cbfs: Any = nn.ModuleList(members) if trainable else tuple(members)
         self._placed: dict[tuple[torch.device, torch.dtype], _Placed] = {}

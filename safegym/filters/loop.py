@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from safegym.arrays import Floats
 from safegym.filters.memory import new_memory
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterResult
@@ -53,6 +54,10 @@ class ControlLoop:
     def among(self, states: ArrayLike, u: ArrayLike) -> FilterResult:
         """`SafetyFilter.among`. Its rows need not correspond from one period to the next, so they are not watched."""
         return self.safety.among(states, u, memory=self._memory)
+
+    def path(self, x: ArrayLike, u: ArrayLike, scene: Scenes) -> Floats:
+        """`SafetyFilter.path` for the next call, which this does not count as."""
+        return self.safety.path(x, u, scene, memory=self._memory.copy())
 
     @property
     def breach(self) -> Any:

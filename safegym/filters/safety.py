@@ -14,7 +14,7 @@ from safegym.cbf.storage import CBFSource, load_all
 from safegym.cbf.tuning import Tuning
 from safegym.codegen.threads import over_rows
 from safegym.filters.assembly import assemble, is_longer
-from safegym.filters.avoidance import Search, decide_in_scene, new_search
+from safegym.filters.avoidance import Search, chosen_path, decide_in_scene, new_search
 from safegym.filters.course import course
 from safegym.filters.decision import Filter, Workspace, admitted, decide, new_workspace
 from safegym.filters.memory import new_memory
@@ -277,6 +277,20 @@ class SafetyFilter:
             )
         self.system.region.check_shape(rows)
         return self._filter_one(self._unwatched, rows[None], memory, wanted, len(rows) * len(self.cbfs))
+
+    def path(self, x: ArrayLike, u: ArrayLike, scene: Scenes, *, memory: Floats | None = None) -> Floats:
+        """A body's positions (N, 2 or 3) under the control that the filter gives for u, and then on its way to rest."""
+        state, wanted = self.system.region.checked(x)[None], np.array(u, float)[None]
+        if (state.shape[1:], wanted.shape[1:]) != self._shapes:
+            raise ValueError(f"path takes one state and one control, of shapes {self._shapes}")
+        self._check_controls(wanted)
+        given = state[None], self._obstacles(scene, state), self._checked(memory, 1), wanted, wanted.copy()
+        work, outcome, search = lent = self._borrow(1)
+        assert self._course and search
+        self._decide(self._core, self._course, work, search, *given, outcome)
+        positions = chosen_path(self._course, search)
+        self._spare.append(lent)
+        return positions
 
     def predict(self, x: ArrayLike, u: ArrayLike) -> Floats:
         """The model's state one period on, if the actuators deliver u throughout.

@@ -136,6 +136,8 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
                 raise ValueError(f"the action must have shape {self._action_shape}, got {shape}")
             action = np.array([action])
         before, scene = self._telemetry(), self._scene()
+        if scene is not None and self._bare.render_mode is not None:
+            self._plant.note_path(self._loop.path(before.state, self._filter.to_control(action), scene))
         applied, status, value = self._filter(before.state, action, several=before.state.ndim == 2, scene=scene)
         sent = np.array(applied)
         if self._bare.render_mode is not None:

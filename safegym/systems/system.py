@@ -28,6 +28,9 @@ from safegym.systems.quantities import Range
 from safegym.systems.uncertainty import Errors, Uncertainty
 from safegym.systems.variables import Control, Named, State, position
 
+if typing.TYPE_CHECKING:
+    from safegym.export.casadi import CasadiSystem
+
 _MAX_SUBSTEPS = 10_000
 _DERIVED = {"f", "g", "c", "vertices", "name", "parameters", "region", "control_set", "equations", "time_scale"}
 _DERIVED |= {"errors", "lagging", "extended", "declared"}
@@ -300,6 +303,12 @@ class System(_Parameterised):
     @property
     def default_period(self) -> float:
         return self.dt or significant(self.time_scale / 12)
+
+    def to_casadi(self, dt: float | None = None) -> "CasadiSystem":
+        """The equations and a step of `dt` seconds as CasADi functions. Needs the `casadi` extra."""
+        from safegym.export.casadi import from_system
+
+        return from_system(self, dt)
 
     def stepping(self, dt: float | None = None) -> Stepping:
         """How the env and the filter integrate one control period."""

@@ -33,8 +33,10 @@ _LEAST_BATCH, _PERIODS = 64, 24_000
 _WIDTHS = 0.3, 0.1
 """The loss's step in the least c, at the start and at the end."""
 _FLOOR, _HOMING = -0.5, 0.3
-_OPPOSED_HOMING = 1.5
-"""A backup that saves states by wild manoeuvres loses them under errors that no check tried."""
+_FEW = 6
+"""With more states, a backup finds wild manoeuvres that fail under errors that no check tried. It must home harder."""
+_DRIFT = 0.15
+"""Errors make a backup drift unless it returns to a point, so one that does may fall short by this share and win."""
 _CONTINUED = 4
 _WHIMS, _LATE, _LONGEST_OPPOSED, _OPPOSED_CHANCE = 4, 0.01, 5, 0.02
 _OPPONENT, _LAST_WORD = (32, 32), 0.1
@@ -154,7 +156,7 @@ class BackupTrainer:
     def _preference(self, policy: Policy) -> float:
         """Between walls, a backup that returns to one point never leaves the plant at one, so it wins a near tie."""
         if policy.opponent:
-            return self._measure(policy)[0] * (1 + _NEAR_TIE * bool(policy.rest and policy.rest.regulated.all()))
+            return self._measure(policy)[0] * (1 + _DRIFT * bool(policy.rest and policy.rest.regulated.all()))
         assert policy.rest is not None
         region, relevant = self._system.region, self._system.equations.relevant
         beyond = region.settled(3 * self._safe[:_HELD_OUT] - region.low - region.high)
@@ -184,7 +186,10 @@ class BackupTrainer:
         recipe, own_steps = self._recipe, count * (1 - _LAST_WORD) if policy.opponent else count
         opponent = policy.opponent and OpponentTrainer(self._system, policy, recipe.dt, recipe.horizon / 2, self._rng)
         starts, is_kept, length = self._safe[:0], np.zeros(0, bool), float(steps)
-        ends, homing = self._safe[:0], _OPPOSED_HOMING if opponent else _HOMING
+        ends, homing = (
+            self._safe[:0],
+            _HOMING * (max(1, len(self._system.declared.states) / _FEW) ** 2 if opponent else 1),
+        )
         # An opponent that has learned little flatters the policy.
         best, widths = (0.0 if opponent else merit, copy.deepcopy(policy)), np.geomspace(*_WIDTHS, count)
         for stage in np.array_split(np.arange(count), checks):

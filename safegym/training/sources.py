@@ -67,7 +67,7 @@ def resolve(source: Any, params: Mapping[str, Any] | None = None) -> tuple[Syste
         if source.endswith(".py"):
             raise ValueError(f"name the class too, as in {source}:MyRobot")
         if not file and source not in gym.registry:
-            raise ValueError(unknown("system", source, registry.NAMES))
+            raise ValueError(unknown("system", source, registry.ALL_NAMES))
         try:
             source = gym.make(source)
         except (gym.error.Error, ImportError) as error:

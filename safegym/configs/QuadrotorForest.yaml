@@ -1,1 +1,1 @@
-plot: {at: {vx: 1.5}}
+plot: {axes: [pz, vz]}

@@ -48,11 +48,19 @@ def _length(x: float, y: float, z: float) -> float:
 
 
 @inlined
+def _counts_start(wanted: Margins) -> bool:
+    """Nothing can be done about it, so it has no say between controls or between plans."""
+    return not wanted.forgives and wanted.hope == 0
+
+
+@inlined
 def _survey(wanted: Margins, points: Matrix, notes: Matrix, remaining: float) -> tuple[float, float, float]:
     """Note each point's margins. Return the way's length, the most that room can fall in a step, and that to spare in c."""
     way, bends, pace, spare, last = 0.0, 0.0, 0.0, np.inf, len(points) - 1
     clearance = min(wanted.clearance, points[0, LEAST_C] * (1 - _ROUNDING)) if wanted.forgives else wanted.clearance
     notes[0, _TUBE], notes[0, _GROWTH], vx, vy, vz = wanted.tube[0, 0], 0.0, 0.0, 0.0, 0.0
+    if _counts_start(wanted):
+        spare = (points[0, LEAST_C] - wanted.tube[1, 0] - clearance) * wanted.unit
     for i in range(1, last + 1):
         dx, dy, dz = points[i, 0] - points[i - 1, 0], points[i, 1] - points[i - 1, 1], points[i, 2] - points[i - 1, 2]
         step, seconds = _length(dx, dy, dz), i * wanted.period
@@ -125,6 +133,8 @@ def spare(
         radii, speed = wanted.radius + row[RADIUS], _length(vx, vy, vz)
         slack = _length(x, y, z) - radii - notes[0, _TUBE]
         gap = min(wanted.gap, max(slack - _ROUNDING * wanted.radius, 0.0)) if wanted.forgives else wanted.gap
+        if _counts_start(wanted) and slack - gap < least:
+            least, binding = slack - gap, index
         # The gap's growth is for what lies ahead, so it never takes more than half of the room that there is now.
         most_growth, pace, i = max(slack - wanted.gap, 0.0) / 2, own_pace + (1 + wanted.wander) * speed * dt, 1
         while i <= last:

@@ -67,7 +67,7 @@ def new_memory(
     box = np.r_[system.extend(system.region.rest), [watch.ANYWHERE] * len(system.states), -1, system.control_set.middle]
     felt = _controls(system, "actuators", actuators, (rows, count))[:, system.lagging]
     queue = _controls(system, "under_way", under_way, (rows, delay, count)).reshape(rows, delay * count)
-    return np.hstack([np.broadcast_to(box, (rows, len(box))), felt, queue])
+    return np.ascontiguousarray(np.hstack([np.broadcast_to(box, (rows, len(box))), felt, queue]))
 
 
 @inlined

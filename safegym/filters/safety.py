@@ -177,7 +177,7 @@ class SafetyFilter:
                 f"{self.system.name} has a delay or a lag, so a control depends on those sent before it. Make "
                 "loop = safegym.ControlLoop(safety), and call loop(x, u) once in each period."
             )
-        if memory is not None and (len(memory) != rows or memory.shape[1] != self._columns):
+        if memory is not None and (memory.shape != (rows, self._columns) or not memory.flags.c_contiguous):
             raise ValueError(f"this loop is for {len(memory)} of its filter's plants, but got {rows} states")
         return np.empty((rows, 0)) if memory is None else memory
 

@@ -28,7 +28,6 @@ _REVISIONS = 2
 _PUSHES = 16
 """The vertices that a rescue tries, which bounds its latency."""
 _PUSH_PERIODS = 4
-_DOUBT = 2.0
 _RESCUE_SHARE = 0.5
 """Of the clearance. Model error that takes the plant just out of the admitted set is not yet an emergency."""
 Scenarios = Sequence[tuple[float, ...]]
@@ -136,11 +135,9 @@ def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, ve
         quaternion=np.array(system.region.quaternion, np.int64),
         memory=memory.layout(system, dt),
         is_watched=True,
-        doubt=_DOUBT,
     )
 
 
 def rollout_check(cbf: FrozenCBF, tuning: Tuning | None = None) -> Filter:
-    """A CBF's own filter with no say for V: it admits the states that its backup truly keeps safe."""
-    core = assemble([cbf], [(tuning or cbf.tuning).but(certain=NEVER)], cbf.tuning.dt, True)
-    return dataclasses.replace(core, doubt=0.0)
+    """A CBF's own filter with V vouching for nothing: it admits the states that its backup truly keeps safe."""
+    return assemble([cbf], [(tuning or cbf.tuning).but(certain=NEVER)], cbf.tuning.dt, True)

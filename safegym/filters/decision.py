@@ -15,6 +15,8 @@ from safegym.systems.projection import Problem, dot, new_problem, project
 PASSED, CORRECTED, BACKUP, UNSAFE = map(int, FilterStatus)
 PROPOSAL, REVISION, FALLBACK, RESCUE = range(4)
 """What an attempt tries: the QP's control; a revision of it; what admits a state; and what may save any other."""
+_DOUBT = 2.0
+"""Where V is negative, a proposal's rollout must keep c above this many times its size, or above the start's."""
 
 
 class Attempt(Struct):
@@ -32,8 +34,6 @@ class Filter(Struct):
     quaternion: Indices
     memory: Layout
     is_watched: bool
-    doubt: float
-    """Where V is negative, a rollout must keep c above this many times its size, or above the start's."""
 
 
 class Workspace(Struct):
@@ -113,7 +113,7 @@ def _enter_rows(core: Filter, work: Workspace, rollout: int, members: int) -> tu
         )
     # V is a blurred picture of the check. Where it is negative, a rollout that passes narrowly is likely to be a fluke.
     is_learned = members == 1 and len(core.check.model.cbfs[0].laws) > 0
-    work.room[rollout] = min(-core.doubt * lowest, rollouts.at.c[rollout]) if is_learned and lowest < 0 else -np.inf
+    work.room[rollout] = min(-_DOUBT * lowest, rollouts.at.c[rollout]) if is_learned and lowest < 0 else -np.inf
     return lowest, in_set
 
 
@@ -148,7 +148,7 @@ def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outco
     trials, waiting, limits = work.trials, work.waiting[: len(outcomes)], core.check.model.controls.limits
     for row in range(len(outcomes)):
         waiting[row], outcomes[row, 0], work.least_loss[row] = row, UNSAFE, np.inf
-    # Errors are only sampled. Where V is negative, the backup must win back room, and no fluke admits a state.
+    # Errors are only sampled. Where V is negative, the backup must win back room first.
     is_wary = len(core.attempts[0].plans) > 1
     for attempt in core.attempts:
         if not len(waiting) or (controls.shape[1] == 0 and attempt.kind != FALLBACK):
@@ -158,8 +158,8 @@ def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outco
         for row in waiting:
             copy(controls[row] if attempt.kind <= REVISION else attempt.vertex, trials.held[row])
             trials.budget[row] = work.least_loss[row] if attempt.kind == RESCUE else 0.0
-            trials.room[row] = work.room[row] if attempt.kind <= (FALLBACK if is_wary else REVISION) else -np.inf
-            if is_wary and attempt.kind <= REVISION and work.room[row] > 0:
+            trials.room[row] = work.room[row] if attempt.kind <= REVISION else -np.inf
+            if is_wary and trials.room[row] > 0:
                 trials.room[row] = np.inf
         copy(waiting, work.trying)
         count = len(waiting)
@@ -220,8 +220,7 @@ def propose(
         if not _is_valid(core.quaternion, states[row], wanted[row]):
             return False
     _set_starts(core, work, states, memory, has_controls and core.is_watched)
-    is_needed = has_controls or len(core.attempts) == 0 or len(core.attempts[0].plans) > 1
-    needed = work.every[: len(states) if is_needed else 0]
+    needed = work.every[: len(states) if has_controls or len(core.attempts) == 0 else 0]
     place(work.trials.rollouts, needed, members)
     update(core.check.model, work.trials.rollouts, needed, members, False, LIE)
     for row in range(len(states)):

@@ -15,7 +15,7 @@ from safegym.filters.paths import Route
 
 COARSE = 1 / 8, 1 / 4, 1 / 2, 1.0
 """The shares of the longest escape that are tried behind a proposal."""
-_FLARE, _WANDER = 0.02, 0.1
+_FLARE, _WANDER = 0.02, 0.3
 _RESCUE_SHARE, _TOLERANCE = 0.25, 0.25
 """Shares of the gap."""
 _HOPE = 0.2

@@ -20,6 +20,7 @@ PLAN, LANE, ROOM, BINDING = range(4)
 """What is known of the plan that was last chosen."""
 _REVISIONS, _NUDGE, _AIM = 3, 0.05, 0.1
 """A slope is measured over this share of a control's range, and a revision aims for this share of the gap to spare."""
+_NEARLY = 0.999
 _GROUP = LANES // 2
 
 
@@ -30,9 +31,11 @@ class Course(Struct):
     """The plans up to the first are stops, and up to the second, escapes of a few lengths. Every length follows."""
     leading: Margins
     admitting: Margins
+    resuming: Margins
     rescuing: Margins
     ranking: Margins
-    """For a proposal; for the fallback; for a rescue that is no emergency; and to compare the plans that fail."""
+    """For a proposal; for the fallback; for that with a proposal's weaker backup; for a rescue that is no emergency;
+    and to compare the plans that fail."""
     is_uncertain: bool
 
 
@@ -51,10 +54,14 @@ def new_search(course: Course, states: int, controls: int) -> Search:
 
 
 @inlined
-def _room(core: Filter, wanted: Margins, search: Search, lane: int, obstacles: Matrix) -> tuple[float, int]:
+def _room(
+    core: Filter, work: Workspace, wanted: Margins, search: Search, lane: int, obstacles: Matrix
+) -> tuple[float, int]:
     paths = search.paths
     points, remaining = paths.points[lane, : paths.ends[lane] + 1], paths.remaining[lane]
     room, binding = spare(wanted, points, remaining, core.memory.delay * wanted.period, obstacles, search.notes)
+    for step in range(1, len(points) if wanted.forgives and work.room[0] > 0 else 0):
+        room = min(room, (points[step, LEAST_C] - _NEARLY * work.room[0]) * wanted.unit)
     return (room, binding) if remaining < np.inf else (min(room, 0.0) - wanted.far / 4, binding)
 
 
@@ -81,9 +88,9 @@ def _try(
             paths.plan[lane] = group + lane
             copy(search.start, rollouts.x[lane])
             copy(held, paths.first[lane])
-        trace(core.check.model, course.route, rollouts, paths, lanes, min(len(held), 1), 0)
+        trace(core.check.model, course.route, rollouts, paths, lanes, wanted.reserve, min(len(held), 1), 0)
         for lane in range(lanes):
-            room, binding = _room(core, wanted, search, lane, obstacles)
+            room, binding = _room(core, work, wanted, search, lane, obstacles)
             if room > chosen[ROOM] or chosen[PLAN] < 0:
                 chosen[PLAN], chosen[LANE], chosen[ROOM], chosen[BINDING] = group + lane, lane, room, binding
                 copy(paths.first[lane], search.control)
@@ -103,9 +110,9 @@ def _linearise(
         copy(search.start, rollouts.x[j])
         copy(u, paths.first[j])
         paths.first[j, j] += nudge if u[j] + nudge <= limits[1, j] else -nudge
-    trace(core.check.model, course.route, rollouts, paths, len(u), 1, 0)
+    trace(core.check.model, course.route, rollouts, paths, len(u), course.leading.reserve, 1, 0)
     for j in range(len(u)):
-        row[j] = (_room(core, course.leading, search, j, obstacles)[0] - search.chosen[ROOM]) / (
+        row[j] = (_room(core, work, course.leading, search, j, obstacles)[0] - search.chosen[ROOM]) / (
             paths.first[j, j] - u[j]
         )
     row[len(u)] = search.chosen[ROOM] - _AIM * course.admitting.gap - dot(u, row)
@@ -143,16 +150,21 @@ def _fall_back(
     core: Filter, course: Course, work: Workspace, search: Search, obstacles: Matrix, is_calm: bool, rescues: bool
 ) -> int:
     """Choose a plan to follow at once, and return the status."""
-    chosen, every, nothing = search.chosen, len(course.route.plans), search.control[:0]
+    stops, nothing = course.stops, search.control[:0]
     for attempt in range(6 if rescues else 3):
-        best = int(chosen[PLAN])
-        wanted = course.admitting if attempt in (0, 2) else course.ranking if attempt == 4 else course.rescuing
-        first = course.stops if attempt == 2 else best if attempt == 5 else 0
-        last = course.stops if attempt < 2 else every if attempt == 2 else best + 1 if attempt == 5 else course.coarse
-        # Where nothing moves, a stop that is only a little too close is better than any escape.
-        if attempt == 1 and not (is_calm and rescues):
-            continue
-        chosen[PLAN] = best if attempt == 2 and not (is_calm and rescues) else -1
+        wanted, first, last, best = course.rescuing, 0, course.coarse, int(search.chosen[PLAN])
+        if attempt == 0:
+            wanted, last = course.admitting, stops
+        elif attempt == 1:
+            # Where nothing moves, a stop that is only a little too close is better than any escape.
+            last = stops if is_calm and rescues else 0
+        elif attempt == 2:
+            wanted, last = course.resuming, len(course.route.plans)
+        elif attempt == 4:
+            wanted = course.ranking
+        elif attempt == 5:
+            first, last = best, best + 1
+        search.chosen[PLAN] = -1
         if _try(core, course, work, search, obstacles, wanted, first, last, nothing):
             return BACKUP
     return UNSAFE

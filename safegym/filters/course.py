@@ -26,7 +26,7 @@ def route(cbf: FrozenCBF, model: Model, tuning: Tuning, plans: Sequence[Floats])
     certificate, position = model.cbfs[0], np.array(cbf.system.region.position, np.int64)
     steps = math.ceil(tuning.horizon / certificate.plant.period - 1e-9)
     travel, tolerance = certificate.laws[0].travel, _TOLERANCE * max(tuning.gap, cbf.tuning.gap)
-    return Route(position, np.array(plans), tuning.reserve, steps, travel, tolerance, -cbf.scale)
+    return Route(position, np.array(plans), steps, travel, tolerance, -cbf.scale)
 
 
 def coarse_periods(longest: int) -> list[int]:
@@ -43,9 +43,10 @@ def course(cbf: FrozenCBF, model: Model, tuning: Tuning) -> Course:
     plans = [stop.row(np.inf) for stop in known.stops] + [one.row(count) for count in periods for one in known.escapes]
 
     def margins(
-        share: float, tube: Floats, *, leads: bool = False, needs_sight: bool = True, hope: float = 0.0
+        share: float, tube: Floats, reserve: float, *, leads: bool = False, needs_sight: bool = True, hope: float = 0.0
     ) -> Margins:
         return Margins(
+            reserve=reserve,
             radius=radius,
             gap=share * tuning.gap,
             clearance=share * tuning.clearance,
@@ -62,15 +63,16 @@ def course(cbf: FrozenCBF, model: Model, tuning: Tuning) -> Course:
             period=dt,
         )
 
-    tube = np.array(known.tube)
+    tube, weaker = np.array(known.tube), tuning.for_proposals()
     return Course(
         route=route(cbf, model, tuning, plans),
         stops=len(known.stops),
         coarse=len(known.stops) + len(lengths) * len(known.escapes),
-        leading=margins(2.0, tube * (1 + 2 * tuning.allowance), leads=True),
-        admitting=margins(1.0, tube * (1 + tuning.allowance)),
+        leading=margins(2.0, tube * (1 + weaker.allowance), weaker.reserve, leads=True),
+        admitting=margins(1.0, tube * (1 + tuning.allowance), tuning.reserve),
+        resuming=margins(1.0, tube * (1 + tuning.allowance), weaker.reserve),
         # The last check vouched for the true state, though noise may now show a worse one.
-        rescuing=margins(_RESCUE_SHARE, tube * [-1, 0, 0], needs_sight=False),
-        ranking=margins(1.0, tube, needs_sight=False, hope=_HOPE * known.length / tuning.horizon),
+        rescuing=margins(_RESCUE_SHARE, tube * [-1, 0, 0], 0.0, needs_sight=False),
+        ranking=margins(1.0, tube, 0.0, needs_sight=False, hope=_HOPE * known.length / tuning.horizon),
         is_uncertain=cbf.system.errors.are_bounded,
     )

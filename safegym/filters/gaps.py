@@ -18,6 +18,8 @@ _MOST_WANDER = 0.75
 class Margins(Struct):
     """What one kind of attempt asks of a path."""
 
+    reserve: float
+    """Of the backup that makes the path."""
     radius: float
     gap: float
     clearance: float

@@ -21,7 +21,6 @@ class Route(Struct):
     position: Indices
     plans: Matrix
     """A `Manoeuvre.row` for each."""
-    reserve: float
     steps: int
     """The periods that a robot has for its stop."""
     travel: float
@@ -68,7 +67,9 @@ def _has_ended(
 
 
 @inner
-def trace(model: Model, route: Route, work: Rollouts, paths: Paths, lanes: int, holds: int, steps: int) -> None:
+def trace(
+    model: Model, route: Route, work: Rollouts, paths: Paths, lanes: int, reserve: float, holds: int, steps: int
+) -> None:
     """Follow each lane's plan from `work.x`, under `work.errors`, with `work.moves.shift` for noise.
 
     If `holds` is 1, the lane's first control comes before the plan. Unless `steps` is 0, all go on for just so long.
@@ -94,7 +95,7 @@ def trace(model: Model, route: Route, work: Rollouts, paths: Paths, lanes: int, 
         going = going[:count]
         if not count:
             return
-        steer(model.controls, cbf.laws[0].network, route.reserve, work.signals, work.sensed, going, work.control)
+        steer(model.controls, cbf.laws[0].network, reserve, work.signals, work.sensed, going, work.control)
         for lane in going:
             plan, control = route.plans[paths.plan[lane]], work.control[lane]
             is_overridden = False
@@ -109,5 +110,7 @@ def trace(model: Model, route: Route, work: Rollouts, paths: Paths, lanes: int, 
 
 
 @kernel
-def trace_rows(model: Model, route: Route, work: Rollouts, paths: Paths, lanes: int, steps: int) -> None:
-    trace(model, route, work, paths, lanes, 0, steps)
+def trace_rows(
+    model: Model, route: Route, work: Rollouts, paths: Paths, lanes: int, reserve: float, steps: int
+) -> None:
+    trace(model, route, work, paths, lanes, reserve, 0, steps)

@@ -34,7 +34,8 @@ _WIDTHS = 0.3, 0.1
 """The loss's step in the least c, at the start and at the end."""
 _FLOOR, _HOMING = -0.5, 0.3
 _FEW = 6
-"""With more states, a backup finds wild manoeuvres that fail under errors that no check tried. It must home harder."""
+"""With more states, a backup finds wild manoeuvres that fail under errors that no check tried, and that
+take a body far. It must then home harder."""
 _DRIFT = 0.15
 """Errors make a backup drift unless it returns to a point, so one that does may fall short by this share and win."""
 _CONTINUED = 4
@@ -188,7 +189,7 @@ class BackupTrainer:
         starts, is_kept, length = self._safe[:0], np.zeros(0, bool), float(steps)
         ends, homing = (
             self._safe[:0],
-            _HOMING * (max(1, len(self._system.declared.states) / _FEW) ** 2 if opponent else 1),
+            _HOMING * (max(1, len(self._system.declared.states) / _FEW) ** 2 if opponent or self._system.body else 1),
         )
         # An opponent that has learned little flatters the policy.
         best, widths = (0.0 if opponent else merit, copy.deepcopy(policy)), np.geomspace(*_WIDTHS, count)

@@ -22,7 +22,7 @@ from safegym.training.failures import EmptySetError
 
 _STATES, _ENCOUNTERS, _TUBE_ROLLOUTS = 2000, 192, 1500
 _MOST_STOPS, _MOST_ESCAPES, _PAIRED = 4, 8, 4
-_WORTHWHILE = 0.02
+_WORTHWHILE = 0.015
 """A manoeuvre must save this share of the encounters that the others lose."""
 _SHIFTS = 0.4, 0.9
 _LONGEST_PERIODS, _COVERED = 80, 0.995
@@ -52,7 +52,7 @@ class _Chooser:
         )
         if errors:
             work.errors[:], work.moves.shift[:] = errors
-        trace_rows(self.model, way, work, paths, len(x), steps)
+        trace_rows(self.model, way, work, paths, len(x), self.cbf.tuning.reserve, steps)
         kept = np.minimum(np.arange(paths.ends.max() + 1), paths.ends[:, None])
         points = np.take_along_axis(paths.points, kept[..., None], 1)
         is_clear = points[:, 1:, LEAST_C].min(1) >= self.cbf.tuning.clearance
@@ -135,7 +135,7 @@ def _stops(chooser: _Chooser, x: Floats) -> list[Manoeuvre]:
 
 
 def _escapes(chooser: _Chooser, x: Floats, speed: float, longest: int) -> list[Manoeuvre]:
-    """The encounters are with a ball that would run over the resting robot, and with its own constraint."""
+    """The encounters are with a ball that would run over the resting robot, with a wall that it should leave, and with its own constraint."""
     system, rng, count = chooser.system, chooser.rng, len(x)
     # Half of them start from nearly at rest.
     rest, is_free = (
@@ -155,7 +155,7 @@ def _escapes(chooser: _Chooser, x: Floats, speed: float, longest: int) -> list[M
         + chooser.radius * rng.random((count, 1)) * chooser.directions(count)
         - seconds[:, None] * velocities
     )
-    ends = plain.points[:, -1, LEAST_C]
+    ends, normals = plain.points[:, -1, LEAST_C], chooser.directions(count)
     is_cramped = plain.is_good & (ends < np.quantile(ends, 0.3))
 
     def saved(one: Manoeuvre) -> Flags:
@@ -163,7 +163,13 @@ def _escapes(chooser: _Chooser, x: Floats, speed: float, longest: int) -> list[M
         freed = [
             is_cramped & path.is_good & (path.points[:, -1, LEAST_C] > ends + 0.1 * chooser.cbf.scale) for path in paths
         ]
-        return np.r_[np.any([chooser.clears(path, centres, velocities) for path in paths], 0), np.any(freed, 0)]
+        away = [
+            np.einsum("nti,ni->nt", path.points[..., :3] - path.points[:, :1, :3], normals) / chooser.radius
+            for path in paths
+        ]
+        left = [path.is_good & (way[:, -1] > 1) & (way.min(1) > -0.1) for path, way in zip(paths, away, strict=True)]
+        dodged = [chooser.clears(path, centres, velocities) for path in paths]
+        return np.r_[np.any(dodged, 0), np.any(left, 0)[::2], np.any(freed, 0)]
 
     singles = chooser.shifts() + chooser.overrides([1.0])
     saves = {one: saved(one) for one in singles}

@@ -92,10 +92,11 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
         )
         if cbf.system.body:
             # No V vouches for a scene.
-            cbf.tuning = cbf.tuning.but(gap=gap * 2**attempt)
+            cbf.tuning = cbf.tuning.but(gap=significant(gap * (1 + attempt / 2)))
         else:
             cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
-            report()
+        report()
+        if cbf.system.equations.is_constrained:
             _steer_clear(cbf, rng)
         is_last = attempt == _WIDENINGS
         result = stress(SafetyFilter(cbf), episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report)

@@ -188,9 +188,11 @@ def _envelope(needed: Floats, terms: Floats) -> Growth:
         growth = (
             scipy.optimize.linprog(terms.mean((0, 1)), -terms[rows], -needed[rows]).x if rows.any() else np.zeros(3)
         )
-        if kept.mean() <= _COVERED or not rows.any():
+        rest = kept & ((needed < terms @ growth - 1e-9) | (needed <= 0)).all(1)
+        # Noise at its bounds makes all rollouts bind at once, and none of those is wild.
+        if rest.mean() < _COVERED or rest.sum() == kept.sum():
             return significant(growth[0]), significant(growth[1]), significant(growth[2])
-        kept &= (needed < terms @ growth - 1e-9).all(1) | ~(needed > 0).any(1)
+        kept = rest
 
 
 def _tube(chooser: _Chooser, x: Floats, plans: list[Floats], steps: int) -> tuple[Growth, Growth]:

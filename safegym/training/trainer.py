@@ -83,9 +83,11 @@ class VertexCBFTrainer:
         self.system, dt = sources.resolve(source, asked.params)
         known = {"env": self.system.name} if registry.is_built_in(self.system) else {}
         layers = config.packaged(self.system, asked.maximal), known, given, {"dt": asked.dt or dt}
+        if self.system.body and asked.maximal:
+            raise ValueError(f"{self.system.name} has a body, whose filter ends at rest: leave out maximal")
         self.recipe: Any = defaults.complete(config.checked(config.merged(*layers), "settings"), self.system)
-        if self.system.body and (self.recipe.maximal or self.recipe.promise != "forever"):
-            raise ValueError(f"{self.system.name} has a body, whose filter ends at rest: leave out maximal and promise")
+        if self.system.body and self.recipe.promise != "forever":
+            raise ValueError(f"{self.system.name} has a body, whose filter ends at rest: leave out promise")
         plots.slice_axes(self.system, self.recipe.plot)
         self._extended = self.system.extended
         self.stepping = defaults.rollout_stepping(self.recipe, self._extended)

@@ -12,6 +12,7 @@ import math
 import time
 import warnings
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,7 @@ import safegym
 from safegym import Body, Control, FilterStatus, Scene, State, System
 from safegym.agents.hostile import RandomAgent
 from safegym.math import cos, sin, tan
+from safegym.systems.plants.quadrotor import QuadrotorForest
 
 SIDE, HEIGHT, FENCE = 16.0, 4.0, 1000.0
 """The field is centred on the origin. Its sides are balls of the last radius, so that no robot can leave."""
@@ -97,8 +99,8 @@ def fly(quadrotor, x, offsets, speed):
 
 
 class Robot(NamedTuple):
-    make: object
-    steer: object
+    make: type
+    steer: Callable
     top_speed: float
     rest: dict
     """The states that are not zero at a start."""
@@ -112,9 +114,7 @@ def errors(disturbed, amount, **noise):
 
 ROBOTS = {
     "Car": Robot(Car, drive, 3.0, {}, errors("v", 0.2, heading=0.01, v=0.02)),
-    "QuadrotorForest": Robot(
-        partial(safegym.make_system, "QuadrotorForest"), fly, 4.0, {"pz": 2.5, "qw": 1.0}, errors("vx vy vz", 0.2)
-    ),
+    "QuadrotorForest": Robot(QuadrotorForest, fly, 4.0, {"pz": 2.5, "qw": 1.0}, errors("vx vy vz", 0.2)),
     "Drone": Robot(Drone, glide, 3.0, {}, errors("vx vy vz", 0.2, pz=0.02)),
 }
 
@@ -153,7 +153,7 @@ def draw_field(rng, body):
     return centres, np.r_[np.full(2 * size, FENCE), radii, np.full(len(walls), thickness)]
 
 
-def find_route(centres, radii, body, beam=150):
+def find_route(centres, radii, body, beam=80):
     """Breadth first over a grid of positions and headings, by arcs that a car can drive. None if it finds no way."""
     size, turn, cell = centres.shape[1], STRIDE / TURNING_RADIUS, 1.5 * STRIDE
     seen = np.zeros((int(SIDE / cell) + 2, int(SIDE / cell) + 2, round(math.tau / (2 * turn))), bool)
@@ -306,8 +306,8 @@ def hostile(args):
     filters = {name: safegym.SafetyFilter(fitted(name, args.uncertain, args.folder)) for name in args.robots}
     print(f"{args.scenes:,} scenes for each robot. A failure is a collision, or a breach of its own constraint.")
     row = table(
-        "Robot", "agent", "unfiltered: failures", "collisions", "own constraint broken", "least gap, mm", "mean speed, m/s",
-        "% changed", "% BACKUP", "UNSAFE steps", "% arrived", "unfiltered: % arrived",
+        "Robot", "agent", "unfiltered: failures", "collisions", "own constraint broken", "least gap, mm",
+        "mean speed, m/s", "% changed", "% BACKUP", "UNSAFE steps", "% arrived", "unfiltered: % arrived",
     )  # fmt: skip
     for name, safety in filters.items():
         robot, system, rng = ROBOTS[name], safety.system, np.random.default_rng(args.seed)
@@ -363,16 +363,21 @@ def cbfpy_filters(rover, points):
         yield backend, lambda x, u, points, call=compiled: np.asarray(call(x, u, points))
 
 
-def speed(args):
-    rng, angles = np.random.default_rng(args.seed), np.arange(360) * math.tau / 360 - math.pi
-    rover, relative = safegym.SafetyFilter("Rover"), safegym.SafetyFilter("RelativeUnicycle")
-    lidar, cases = {"angle_min": -math.pi, "angle_increment": math.tau / 360, "range_max": 8.0}, []
-    # Rooms whose walls are 1.1 to 3.9 m away: RelativeUnicycle keeps 1 m from a point, and knows of none beyond 4 m.
-    for _ in range(args.calls):
+def rooms(rover, nearest, count, rng):
+    """Admitted states, random controls, and 360 points and ranges on walls that are from `nearest` to 3.9 m away."""
+    angles, cases = np.arange(360) * math.tau / 360 - math.pi, []
+    while len(cases) < count:
         waves = np.sin(np.arange(1, 6) * angles[:, None] + rng.uniform(0, math.tau, 5)) @ rng.random(5)
-        ranges = 2.5 + 1.4 * waves / abs(waves).max()
-        points = ranges[:, None] * np.c_[np.cos(angles), np.sin(angles)]
-        cases.append((np.array([0, 0, 0, rng.uniform(0, 2)]), rng.uniform(-2, 2, 2), points, ranges))
+        ranges = nearest + (3.9 - nearest) * ((waves - waves.min()) / np.ptp(waves)) ** 3
+        x, points = np.array([0, 0, 0, rng.uniform(0, 2)]), ranges[:, None] * np.c_[np.cos(angles), np.sin(angles)]
+        if rover.admits(x, scene=Scene(points)):
+            cases.append((x, rng.uniform(-2, 2, 2), points, ranges))
+    return cases
+
+
+def speed(args):
+    rng, lidar = np.random.default_rng(args.seed), {"angle_min": -math.pi, "angle_increment": math.tau / 360}
+    rover, relative = safegym.SafetyFilter("Rover"), safegym.SafetyFilter("RelativeUnicycle")
 
     def among(x, u, points, _):
         rows = np.zeros((len(points), 5))
@@ -382,22 +387,28 @@ def speed(args):
     calls = {
         "Rover, Scene(points)": lambda x, u, points, _: rover(x, u, scene=Scene(points)).control,
         "Rover, Scene.from_scan": lambda x, u, _, ranges: (
-            rover(x, u, scene=Scene.from_scan(ranges, x[:3], **lidar)).control
+            rover(x, u, scene=Scene.from_scan(ranges, x[:3], range_max=8.0, **lidar)).control
         ),
         "RelativeUnicycle, among": among,
     }
-    for backend, peer in cbfpy_filters(rover.system, cases[0][2]):
+    for backend, peer in cbfpy_filters(rover.system, np.ones((360, 2))):
         calls[f"Rover, cbfpy with {backend}"] = lambda x, u, points, _, peer=peer: peer(x, u, points)
-    row = table("360 points", "mean, µs", "median", "99th percentile", "% changed")
-    for name, call in calls.items():
-        times = np.median([latencies(call, cases) for _ in range(3)], 0) * 1e6
-        changed = np.mean([abs(call(*case) - case[1]).max() > 1e-2 for case in cases])
-        row(name, times.mean(), np.median(times), np.quantile(times, 0.99), 100 * changed)
+    row = table("360 points", "nearest, m", "mean, µs", "median", "99th percentile", "% changed", "mean if changed")
+    for nearest in (1.1, 0.4):
+        cases = rooms(rover, nearest, args.calls, rng)
+        for name, call in calls.items():
+            # RelativeUnicycle keeps 1 m from a point, so in a narrower room it has already failed.
+            if call is among and nearest < 1:
+                continue
+            times = np.median([latencies(call, cases) for _ in range(3)], 0) * 1e6
+            is_changed = np.array([abs(call(*case) - case[1]).max() > 1e-2 for case in cases])
+            figures = times.mean(), np.median(times), np.quantile(times, 0.99), 100 * is_changed.mean()
+            row(name, nearest, *figures, times[is_changed].mean() if is_changed.any() else "")
 
     cloud = rng.uniform(-20, 20, (110_000, 2))
-    cloud = cloud[np.linalg.norm(cloud, axis=1) > 1.5][:100_000]
+    cloud = cloud[np.linalg.norm(cloud, axis=1) > 1.33][:100_000]
     scene, row = Scene(cloud), table("100,000 points", "status", "Scene and call, ms", "call alone", "cKDTree(points)")
-    for name, v in (("slow", 0.5), ("too fast to go on", 2.0)):
+    for name, v in (("slow", 0.5), ("at full speed", 2.0)):
         call = partial(rover, [0, 0, 0, v], [2.0, 0.0])
         each = lambda call=call: call(scene=Scene(cloud)), partial(call, scene=scene), partial(cKDTree, cloud)
         row(name, call(scene=scene).status.name, *side_by_side(each, 0.5) * 1e3)

@@ -92,10 +92,10 @@ def glide(drone, x, offsets, speed):
 
 def fly(quadrotor, x, offsets, speed):
     """A cascade: velocity, then the direction of thrust, then body rates."""
-    velocity = np.c_[speed * unit(offsets), 2.5 - x[:, 2]]
-    force = quadrotor.mass * ((2 * (velocity - x[:, 7:10])).clip(-5, 5) + np.array([0, 0, quadrotor.gravity]))
+    velocity, most = np.c_[speed * unit(offsets), 2.5 - x[:, 2]], 2 * speed
+    force = quadrotor.mass * ((3 * (velocity - x[:, 7:10])).clip(-most, most) + np.array([0, 0, quadrotor.gravity]))
     in_body = Rotation.from_quat(x[:, [4, 5, 6, 3]]).inv().apply(force)
-    return np.c_[in_body[:, 2], 12 * (4 * np.cross([0, 0, 1], unit(in_body)) - x[:, 10:])]
+    return np.c_[in_body[:, 2], 18 * (6 * np.cross([0, 0, 1], unit(in_body)) - x[:, 10:])]
 
 
 class Robot(NamedTuple):

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from safegym.arrays import Floats
 from safegym.systems.scene import Scene
 from safegym.systems.system import System
@@ -18,17 +16,12 @@ def table_for(system: System, given: Scenes | None, states: Floats) -> Floats:
     if not isinstance(given, Scene | list | tuple):
         raise TypeError(f"scene must be a safegym.Scene, as in Scene(points, radii=0.1); got {type(given).__name__}")
     scene, position = given if isinstance(given, Scene) else Scene.stack(given), system.region.position
-    if scene.dimensions not in (0, len(position)) and len(scene):
+    if scene.dimensions not in (0, len(position)) and (len(scene) or scene.grids):
         raise ValueError(f"the scene has {scene.dimensions} dimensions, but {system.name}'s body has {len(position)}")
-    if len(scene.table) not in (1, len(states)):
+    # A list is one scene for each, so a list of one does not serve a batch.
+    if len(scene.table) != len(states) and (len(scene.table) != 1 or scene is not given):
         raise ValueError(f"the scene is for {len(scene.table)} robots, but there are {len(states)} states")
     # A grid lists only its obstacles' outer cells, so a robot that is within one is given a point of its own.
-    for robots, grid in scene.grids:
-        if (is_buried := grid.holds(states[:, position]) & (robots is None or np.arange(len(states)) == robots)).any():
-            scene = Scene.stack(
-                [
-                    scene[row] + Scene(states[row : row + 1, position][: int(is_buried[row])])
-                    for row in range(len(states))
-                ]
-            )
+    if scene.grids and (is_buried := scene.buries(states[:, position])).any():
+        scene = scene.with_points(states[:, position], is_buried)
     return scene.table

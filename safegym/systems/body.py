@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,8 +24,9 @@ class Body:
     radius: float
 
     def __post_init__(self) -> None:
-        names = tuple(self.position.split() if isinstance(self.position, str) else self.position)
-        if len(names) not in (2, 3) or len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
+        given = self.position.split() if isinstance(self.position, str) else self.position
+        names = tuple(given) if isinstance(given, Iterable) else (given,)
+        if len(names) not in (2, 3) or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
             raise ValueError(f'a Body\'s position is two or three different states, such as ("px", "py"); got {names}')
         if isinstance(self.radius, bool) or not isinstance(self.radius, numbers.Real) or not 0 < self.radius < math.inf:
             raise ValueError(f"a Body's radius must be a positive number, got {self.radius!r}")

@@ -3,6 +3,9 @@
 RADIUS, VELOCITY, KIND, COLUMNS = 3, 4, 7, 8
 """The centre comes first. In two dimensions, the third component of each vector is zero."""
 
+LARGEST = 1e50
+"""Compiled code multiplies these numbers together, and would overlook an obstacle whose products overflow."""
+
 BALL, HIT, CLEAR, CONE, NOTHING = range(5)
 """The kinds of row.
 

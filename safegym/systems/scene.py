@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safegym.arrays import Floats
+from safegym.arrays import Flags, Floats
 from safegym.systems import sensors
-from safegym.systems.obstacles import BALL, COLUMNS, CONE, HIT, KIND, NOTHING, RADIUS, VELOCITY
+from safegym.systems.obstacles import BALL, COLUMNS, CONE, HIT, KIND, LARGEST, NOTHING, RADIUS, VELOCITY
 
 MAX_OBSTACLES = 1_000_000
 Grids = tuple[tuple[int | None, sensors.Grid], ...]
@@ -16,9 +16,11 @@ Grids = tuple[tuple[int | None, sensors.Grid], ...]
 
 def _numbers(name: str, given: ArrayLike) -> Floats:
     try:
-        return np.asarray(given, float)
+        if (values := np.asarray(given)).dtype.kind != "c":
+            return np.asarray(values, float)
     except (TypeError, ValueError):
-        raise ValueError(f"a scene's {name} must be an array of numbers, got {given!r:.60}") from None
+        pass
+    raise ValueError(f"a scene's {name} must be an array of numbers, got {given!r:.60}")
 
 
 def _fill(target: Floats, name: str, given: ArrayLike, shapes: Sequence[tuple[int, ...]]) -> None:
@@ -66,12 +68,13 @@ class Scene:
         _fill(balls[..., RADIUS], "radii", radii, [(), rows[-1:], rows])
         if velocities is not None:
             _fill(balls[..., VELOCITY : VELOCITY + width], "velocities", velocities, [(width,), (*rows, width)])
-        if not np.isfinite(table.sum()) or balls[..., RADIUS].min(initial=0.0) < 0:
+        is_bounded = -LARGEST < table.min(initial=0.0) <= table.max(initial=0.0) < LARGEST
+        if not is_bounded or balls[..., RADIUS].min(initial=0.0) < 0:
             _name_the_fault(balls)
         if reach is not None:
-            if not _numbers("reach", reach).size == 1 or not reach > 0:
+            if (sight := _numbers("reach", reach)).ndim or not sight > 0:
                 raise ValueError(f"a scene's reach must be a positive distance, got {reach!r}")
-            table[..., -1, [0, RADIUS, KIND]] = -1.0, reach, CONE
+            table[..., -1, [0, RADIUS, KIND]] = -1.0, sight, CONE
         self.table = table if table.ndim == 3 else table[None]
 
     @classmethod
@@ -106,7 +109,7 @@ class Scene:
         occupied: float = 50,
         unknown_is_free: bool = False,
     ) -> Self:
-        """An occupancy grid, in the conventions of ROS's OccupancyGrid. Build it once, and use it for as long as it holds.
+        """An occupancy grid, in the conventions of ROS's OccupancyGrid. Build it once, and use it while it holds.
 
         Args:
             grid: Cells from 0 to 100, or −1 or NaN where unknown, or booleans; indexed [y, x], or [z, y, x] for voxels.
@@ -149,6 +152,9 @@ class Scene:
         own = [(row, grid) for robot, grid in self.grids for row in np.flatnonzero(chosen == robot).tolist()]
         return self._of(self.table[chosen], self.dimensions, (*grids, *own))
 
+    __iter__ = None
+    """Python would otherwise loop by indexing, and a scene that serves every robot never runs out."""
+
     def __len__(self) -> int:
         return int(self.table.shape[1])
 
@@ -157,13 +163,37 @@ class Scene:
         return f"<Scene of {len(self)} obstacles{robots}>"
 
     def distance(self, positions: ArrayLike, seconds: float = 0.0) -> Any:
-        """From one position or each of a batch to the nearest obstacle's surface, so many seconds from now."""
-        at, width = np.asarray(positions, float), np.shape(positions)[-1]
+        """From one position or each of a batch to the nearest obstacle's surface, so many seconds from now.
+
+        It is negative or zero within an obstacle.
+        """
+        at = _numbers("positions", positions)
+        width = at.shape[-1] if at.ndim else 0
+        if width not in ([self.dimensions] if self.dimensions else [2, 3]) or len(self.table) not in (
+            1,
+            at.size // width,
+        ):
+            raise ValueError(f"positions of shape {at.shape} do not suit {self!r} in {self.dimensions} dimensions")
         centres = self.table[..., :width] + seconds * self.table[..., VELOCITY : VELOCITY + width] * (
             self.table[..., KIND:] == BALL
         )
         gaps = np.linalg.norm(centres - at.reshape(-1, 1, width), axis=2) - self.table[..., RADIUS]
-        return gaps.min(1, where=self.table[..., KIND] <= HIT, initial=np.inf).reshape(at.shape[:-1])[()]
+        least = gaps.min(1, where=self.table[..., KIND] <= HIT, initial=np.inf)
+        return np.where(self.buries(at.reshape(-1, width)), least.clip(max=0), least).reshape(at.shape[:-1])[()]
+
+    def buries(self, positions: Floats) -> Flags:
+        """Which positions (robots, 2 or 3) lie in a blocked cell of a grid. The table has only the outer ones."""
+        is_buried = np.zeros(len(positions), bool)
+        for robot, grid in self.grids:
+            rows = slice(None) if robot is None or len(self.table) == 1 else slice(robot, robot + 1)
+            is_buried[rows] |= grid.holds(positions[rows])
+        return is_buried
+
+    def with_points(self, positions: Floats, is_given: Flags) -> "Scene":
+        """For each robot for which `is_given` holds, one more obstacle, at its own row of `positions`."""
+        table = np.zeros((len(positions), 1, COLUMNS))
+        table[is_given, 0, : positions.shape[1]], table[~is_given, 0, KIND] = positions[is_given], NOTHING
+        return self + self._of(table, positions.shape[1])
 
 
 def _require_within_limit(count: int) -> None:
@@ -185,9 +215,9 @@ def _name_the_fault(balls: Floats) -> None:
             raise ValueError(
                 f"the {name} of obstacle {is_bad.argmax() % balls.shape[-2]} in the scene is not finite{hint}"
             )
-    raise ValueError(
-        f"a scene's radii must not be negative, nor its numbers enormous; the least radius is {rows[:, RADIUS].min():g}"
-    )
+    if (least := rows[:, RADIUS].min()) < 0:
+        raise ValueError(f"a scene's radii must not be negative, got {least:g}")
+    raise ValueError(f"a scene's numbers must be less than {LARGEST:g} in size, got {abs(rows).max():g}")
 
 
 def _common_dimensions(scenes: Sequence[Scene]) -> int:

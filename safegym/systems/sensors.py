@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from safegym.arrays import Flags, Floats
 from safegym.errors import unknown
-from safegym.systems.obstacles import CLEAR, COLUMNS, CONE, HIT, KIND, RADIUS, VELOCITY
+from safegym.systems.obstacles import CLEAR, COLUMNS, CONE, HIT, KIND, LARGEST, RADIUS, VELOCITY
 
 MAX_CELLS = 100_000_000
 _FIELDS = "angle_min", "angle_max", "angle_increment", "range_min", "range_max"
@@ -27,7 +27,7 @@ def _finite(name: str, given: Any, sizes: tuple[int, ...]) -> list[float]:
         values = [float(part) for part in (given if sizes != (1,) else [given])]
     except (TypeError, ValueError):
         values = []
-    if len(values) not in sizes or not all(map(math.isfinite, values)):
+    if len(values) not in sizes or not all(abs(value) < LARGEST for value in values):
         wanted = "a finite number" if sizes == (1,) else f"{' or '.join(map(str, sizes))} finite numbers"
         raise ValueError(f"{name} must be {wanted}, got {given!r:.60}")
     return values
@@ -54,10 +54,10 @@ def _geometry(fields: Mapping[str, Any], beams: int) -> tuple[float, float, floa
 
 
 def _bridge(ranges: Floats, step: float, is_round: bool) -> list[tuple[float, int]]:
-    """Fill short runs of NaN with the nearer of their neighbours. Return the middle and the length of each other run."""
+    """Fill short runs of NaN with the nearer of their neighbours. Return each other run's middle and length."""
     known, count = np.flatnonzero(~np.isnan(ranges)), len(ranges)
     if not len(known):
-        return [((count - 1) / 2, count)]
+        return [(0.0, math.ceil(math.tau / abs(step)))]
     edges = np.r_[known[-1] - count, known] if is_round else np.r_[-1, known, count]
     blind = []
     for run in np.flatnonzero(np.diff(edges) > 1).tolist():
@@ -103,7 +103,8 @@ def scan_table(scan: Any, pose: ArrayLike, fields: Mapping[str, float], limit: i
     beams[:, KIND] = np.where(ranges >= most, CLEAR, HIT)
     for row, (middle, width) in zip(table[len(ranges) :], blind, strict=True):
         bearing = yaw + first + step * middle
-        row[[0, VELOCITY, VELOCITY + 1, KIND]] = math.cos(width * step / 2), math.cos(bearing), math.sin(bearing), CONE
+        half = min(width * abs(step) / 2, math.pi)
+        row[[0, VELOCITY, VELOCITY + 1, KIND]] = math.cos(half), math.cos(bearing), math.sin(bearing), CONE
     return table[~np.isnan(table[:, RADIUS])] if len(blind) > (not is_round) else table
 
 
@@ -120,6 +121,8 @@ class Grid:
         if (info := _field(grid, "info")) is not None:
             corner, turn = (_field(_field(info, "origin"), name) for name in ("position", "orientation"))
             shape, cells = (_field(info, "height"), _field(info, "width")), np.asarray(_field(grid, "data"))
+            if any(part is None for part in (*shape, _field(turn, "z"), _field(turn, "w"))):
+                raise ValueError("an OccupancyGrid's info needs a width, a height, and an origin with an orientation")
             if cells.size != math.prod(shape):
                 raise ValueError(f"the grid has {cells.size} cells, but its info says {shape[0]} by {shape[1]}")
             yaw = 2 * math.atan2(_field(turn, "z"), _field(turn, "w"))
@@ -131,7 +134,8 @@ class Grid:
         cells = np.asarray(grid)
         if cells.ndim not in (2, 3) or cells.dtype.kind not in "biuf" or not 0 < cells.size <= MAX_CELLS:
             raise ValueError(
-                f"a grid must be an array of up to {MAX_CELLS:,} numbers, indexed [y, x] or [z, y, x]; got {cells.dtype} of shape {cells.shape}"
+                f"a grid must be an array of up to {MAX_CELLS:,} numbers, indexed [y, x] or [z, y, x]; "
+                f"got {cells.dtype} of shape {cells.shape}"
             )
         (side,) = _finite("a grid's resolution", resolution, (1,))
         corner = _finite("a grid's origin", [0.0] * cells.ndim if origin is None else origin, (2, 3)[cells.ndim - 2 :])
@@ -170,9 +174,8 @@ def _is_blocked(cells: Any, occupied: float, unknown_is_free: bool) -> Flags:
     is_unknown = ~(cells >= 0)
     highest = cells.max(where=~is_unknown, initial=0)
     if highest > 100 or (cells < -1).any():
-        raise ValueError(
-            f"a grid's cells must be 0 to 100, or -1 where unknown, but they reach {highest if highest > 100 else cells.min()}; is it an image?"
-        )
+        worst = highest if highest > 100 else np.nanmin(cells)
+        raise ValueError(f"a grid's cells must be 0 to 100, or -1 where unknown, but one is {worst}; is it an image?")
     if 0 < highest <= 1 < occupied:
         raise ValueError(
             "a grid's cells are percentages, and none here is above 1. Multiply them by 100, or pass booleans."

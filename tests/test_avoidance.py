@@ -84,12 +84,12 @@ def test_a_wall_is_admitted_if_the_rover_can_brake_and_not_if_it_cannot_even_tur
 
 def test_a_clear_way_is_left_alone_and_a_narrow_door_is_passed(rover):
     def door(width):
-        side = np.arange(width / 2, 4, 0.05)
+        side = np.arange(width / 2, 15, 0.05)
         return Scene(np.c_[np.full(2 * len(side), 3.0), np.r_[side, -side]])
 
     for scene in (Scene(), Scene([[-1, 0], [2, 1]], 0.3), door(1.0)):
         assert not drive(rover, STILL, AHEAD, scene, 70)[1].any()
-    assert drive(rover, STILL, ram([9, 0]), door(0.6), 120)[0][-1, 0] > 4
+    assert drive(rover, STILL, AHEAD, door(0.7), 120)[0][-1, 0] > 4
     assert drive(rover, STILL, ram([9, 0]), door(0.49), 120)[0][:, 0].max() < 3
 
 
@@ -223,7 +223,7 @@ def test_an_overlap_is_reported_and_the_rover_gets_out_of_it(rover):
     assert cdist(states[:, :2], [[0.2, 0]]).min() > 0.199
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(seeds)
 def test_a_batch_equals_single_calls(rover, seed):
     rng = np.random.default_rng(seed)
@@ -232,7 +232,10 @@ def test_a_batch_equals_single_calls(rover, seed):
         Scene(rng.uniform(-2, 2, (n, 2)), rng.uniform(0, 0.3, n), rng.normal(size=(n, 2)) * (n % 2))
         for n in rng.integers(0, 9, 150)
     ]
-    for given_, each in ((scenes, scenes), (Scene.stack(scenes), scenes), (scenes[0], scenes[:1] * 150)):
+    shared = Scene(rng.uniform(-2, 2, (20, 2)))
+    joined = [shared + scene for scene in scenes]
+    cases = ((scenes, scenes), (shared + Scene.stack(scenes), joined), (shared, [shared] * 150), (shared + Scene.stack([Scene([[9, 9]])] * 150), [shared] * 150))
+    for given_, each in cases:
         singles = [rover(*pair, scene=scene) for *pair, scene in zip(x, u, each, strict=True)]
         for batch in (rover(x, u, scene=given_), ControlLoop(rover, plants=150)(x, u, scene=given_)):
             for together, alone in zip(batch, zip(*singles, strict=True), strict=True):

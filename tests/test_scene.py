@@ -112,7 +112,7 @@ def test_sizes_are_limited(monkeypatch):
         lambda: Scene.from_scan(np.ones(11), ORIGIN, **ROUND),
         lambda: Scene.from_grid(np.eye(11, dtype=bool), 0.1, unknown_is_free=True),
     ):
-        with pytest.raises(ValueError, match="(limit of|1 to) 10"):
+        with pytest.raises(ValueError, match=r"(limit of|1 to) 10"):
             build()
 
 

@@ -81,7 +81,8 @@ class Scene:
     def _of(cls, table: Floats, dimensions: int, grids: Grids = ()) -> Self:
         _require_within_limit(table.shape[1])
         scene = cls.__new__(cls)
-        scene.table, scene.dimensions, scene.grids = table, dimensions, grids
+        # Compiled code reads it row by row, and joining a batch to a shared scene leaves it in another order.
+        scene.table, scene.dimensions, scene.grids = np.ascontiguousarray(table), dimensions, grids
         return scene
 
     @classmethod

@@ -216,11 +216,11 @@ def test_it_can_leave_an_obstacle_that_is_too_close_but_not_go_closer(rover, gap
     assert cdist(drive(rover, STILL, AHEAD, scene, 30)[0][:, :2], [[RADIUS + gap, 0]]).min() > RADIUS + 0.9 * gap
 
 
-def test_an_overlap_is_reported_and_the_rover_gets_out_of_it(rover):
-    states, statuses = drive(rover, STILL, BACK, Scene([[0.2, 0]]), 40)
+def test_an_overlap_is_reported_and_the_rover_drives_forward_out_of_it(rover):
+    states, statuses = drive(rover, STILL, AHEAD, Scene([[-0.2, 0]]), 40)
     assert statuses[0] == FilterStatus.UNSAFE
     assert statuses[-1] == FilterStatus.PASSED
-    assert cdist(states[:, :2], [[0.2, 0]]).min() > 0.199
+    assert cdist(states[:, :2], [[-0.2, 0]]).min() > 0.199
 
 
 @settings(max_examples=5)
@@ -234,7 +234,12 @@ def test_a_batch_equals_single_calls(rover, seed):
     ]
     shared = Scene(rng.uniform(-2, 2, (20, 2)))
     joined = [shared + scene for scene in scenes]
-    cases = ((scenes, scenes), (shared + Scene.stack(scenes), joined), (shared, [shared] * 150), (shared + Scene.stack([Scene([[9, 9]])] * 150), [shared] * 150))
+    cases = (
+        (scenes, scenes),
+        (shared + Scene.stack(scenes), joined),
+        (shared, [shared] * 150),
+        (shared + Scene.stack([Scene([[9, 9]])] * 150), [shared] * 150),
+    )
     for given_, each in cases:
         singles = [rover(*pair, scene=scene) for *pair, scene in zip(x, u, each, strict=True)]
         for batch in (rover(x, u, scene=given_), ControlLoop(rover, plants=150)(x, u, scene=given_)):
@@ -378,6 +383,9 @@ def test_a_robot_of_ones_own_keeps_clear_under_its_declared_errors(rng, tmp_path
     safegym.VertexCBFTrainer(system, progress=False, **QUICK).fit().save(path)
     safety, centres = SafetyFilter(path, system=system), rng.uniform(-4, 4, (30, 2))
     scene, x = Scene(centres, 0.2), rng.uniform([-1, -1, -3, -3], [1, 1, 3, 3], (100, 4))
+
+    # At rest, an estimate that is clear by less than its own error could be in a collision.
+    assert not safety.admits(np.zeros(4), scene=Scene([[0.225 / math.sqrt(2)] * 2]))
 
     def estimate(x):
         return x + rng.choice([-0.02, 0.02], x.shape) * [0, 0, 1, 1]

@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import io
 import math
+import sys
 import time
 import warnings
 from collections import deque
@@ -157,6 +158,8 @@ def find_route(centres, radii, body, beam=80):
     """Breadth first over a grid of positions and headings, by arcs that a car can drive. None if it finds no way."""
     size, turn, cell = centres.shape[1], STRIDE / TURNING_RADIUS, 1.5 * STRIDE
     seen = np.zeros((int(SIDE / cell) + 2, int(SIDE / cell) + 2, round(math.tau / (2 * turn))), bool)
+    if (np.linalg.norm(centres - np.r_[START, 0][:size], axis=1) - radii).min() < body.radius + ROUTE_GAP:
+        return None
     routes, headings = np.array([[complex(*START)]]), np.zeros(1)
     while len(routes) and routes.shape[1] * STRIDE < 2 * SIDE:
         turns = np.tile([0, -turn, turn], len(routes))
@@ -313,6 +316,8 @@ def hostile(args):
         robot, system, rng = ROBOTS[name], safety.system, np.random.default_rng(args.seed)
         fields = Fields(system.body, args.scenes, rng)
         anywhere, start = admitted_starts(robot, safety, fields, rng), at_rest(robot, system, fields.routes[:, 0])
+        if refused := np.sum(~safety.admits(start, scene=fields.scene)):
+            print(f"{name}: {refused} of the goal-seeker's starts are not admitted", file=sys.stderr)
         trials = {
             "held vertices": (partial(RandomAgent, system, rng, 1 / safety.dt, vertices=True), anywhere, args.seconds),
             "rammer": (partial(rammer, robot, safety, fields, rng), anywhere, args.seconds),

@@ -25,9 +25,9 @@ from safegym.systems.system import System
 MAX_STEPS = 20_000
 """The longest rollout that one check may need."""
 _REVISIONS = 2
-_PUSHES = 16
+PUSHES = 16
 """The vertices that a rescue tries, which bounds its latency."""
-_PUSH_PERIODS = 4
+PUSH_PERIODS = 4
 _RESCUE_SHARE = 0.5
 """Of the clearance. Model error that takes the plant just out of the admitted set is not yet an emergency."""
 Scenarios = Sequence[tuple[float, ...]]
@@ -76,8 +76,8 @@ def pushes(system: System, backup: Backup, scenarios: Scenarios, kind: int, shar
 
     Every length is tried, so that what is left of a push after its first period is an attempt too.
     """
-    plans = [_under_each(Plan(backup, periods, share, False), scenarios) for periods in range(1, _PUSH_PERIODS + 1)]
-    return [Attempt(kind, each, vertex) for each in plans for vertex in system.control_set.spread_vertices(_PUSHES)]
+    plans = [_under_each(Plan(backup, periods, share, False), scenarios) for periods in range(1, PUSH_PERIODS + 1)]
+    return [Attempt(kind, each, vertex) for each in plans for vertex in system.control_set.spread_vertices(PUSHES)]
 
 
 def _attempts(
@@ -108,7 +108,7 @@ def _attempts(
         *(attempt(FALLBACK, Plan(backup, 0, 1.0, False)) for backup in dict.fromkeys(backups + weaker)),
         *(attempt(RESCUE, Plan(backup, 0, _RESCUE_SHARE, True)) for backup in strongest),
         *pushes(system, usual, scenarios, RESCUE, _RESCUE_SHARE),
-        *(attempt(RESCUE, throughout, vertex) for vertex in system.control_set.spread_vertices(_PUSHES)),
+        *(attempt(RESCUE, throughout, vertex) for vertex in system.control_set.spread_vertices(PUSHES)),
     )
 
 

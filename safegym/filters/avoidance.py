@@ -8,10 +8,11 @@ to spare serves as one: its slopes in the control go into the QP.
 import numpy as np
 
 from safegym.arrays import Floats
+from safegym.cbf.laws import DISTANCE, sense
 from safegym.codegen.jit import copy, inlined, inner, kernel
 from safegym.codegen.structs import Cube, Matrix, Struct, Vector
 from safegym.filters.decision import BACKUP, CORRECTED, UNSAFE, Filter, Workspace, conclude, propose
-from safegym.filters.gaps import Margins, spare
+from safegym.filters.gaps import NOTES, Margins, spare
 from safegym.filters.paths import LANES, LEAST_C, Paths, Route, new_paths, trace
 from safegym.systems.obstacles import BALL, KIND, VELOCITY
 from safegym.systems.projection import dot, project
@@ -20,7 +21,6 @@ PLAN, LANE, ROOM, BINDING = range(4)
 """What is known of the plan that was last chosen."""
 _REVISIONS, _NUDGE, _AIM = 3, 0.05, 0.1
 """A slope is measured over this share of a control's range, and a revision aims for this share of the gap to spare."""
-_NEARLY = 0.999
 _GROUP = LANES // 2
 
 
@@ -28,7 +28,8 @@ class Course(Struct):
     route: Route
     stops: int
     coarse: int
-    """The plans up to the first are stops, and up to the second, escapes of a few lengths. Every length follows."""
+    pushes: int
+    """The plans are stops; from the first, escapes of a few lengths; from the second, of the others; then pushes."""
     leading: Margins
     admitting: Margins
     resuming: Margins
@@ -50,18 +51,14 @@ class Search(Struct):
 
 def new_search(course: Course, states: int, controls: int) -> Search:
     paths = new_paths(course.route, LANES, controls)
-    return Search(paths, np.zeros((paths.points.shape[1], 2)), np.zeros(states), np.zeros(4), np.zeros(controls))
+    return Search(paths, np.zeros((paths.points.shape[1], NOTES)), np.zeros(states), np.zeros(4), np.zeros(controls))
 
 
 @inlined
-def _room(
-    core: Filter, work: Workspace, wanted: Margins, search: Search, lane: int, obstacles: Matrix
-) -> tuple[float, int]:
+def _room(core: Filter, wanted: Margins, search: Search, lane: int, obstacles: Matrix) -> tuple[float, int]:
     paths = search.paths
     points, remaining = paths.points[lane, : paths.ends[lane] + 1], paths.remaining[lane]
     room, binding = spare(wanted, points, remaining, core.memory.delay * wanted.period, obstacles, search.notes)
-    for step in range(1, len(points) if wanted.forgives and work.room[0] > 0 else 0):
-        room = min(room, (points[step, LEAST_C] - _NEARLY * work.room[0]) * wanted.unit)
     return (room, binding) if remaining < np.inf else (min(room, 0.0) - wanted.far / 4, binding)
 
 
@@ -90,7 +87,7 @@ def _try(
             copy(held, paths.first[lane])
         trace(core.check.model, course.route, rollouts, paths, lanes, wanted.reserve, min(len(held), 1), 0)
         for lane in range(lanes):
-            room, binding = _room(core, work, wanted, search, lane, obstacles)
+            room, binding = _room(core, wanted, search, lane, obstacles)
             if room > chosen[ROOM] or chosen[PLAN] < 0:
                 chosen[PLAN], chosen[LANE], chosen[ROOM], chosen[BINDING] = group + lane, lane, room, binding
                 copy(paths.first[lane], search.control)
@@ -112,7 +109,7 @@ def _linearise(
         paths.first[j, j] += nudge if u[j] + nudge <= limits[1, j] else -nudge
     trace(core.check.model, course.route, rollouts, paths, len(u), course.leading.reserve, 1, 0)
     for j in range(len(u)):
-        row[j] = (_room(core, work, course.leading, search, j, obstacles)[0] - search.chosen[ROOM]) / (
+        row[j] = (_room(core, course.leading, search, j, obstacles)[0] - search.chosen[ROOM]) / (
             paths.first[j, j] - u[j]
         )
     row[len(u)] = search.chosen[ROOM] - _AIM * course.admitting.gap - dot(u, row)
@@ -151,7 +148,7 @@ def _fall_back(
 ) -> int:
     """Choose a plan to follow at once, and return the status."""
     stops, nothing = course.stops, search.control[:0]
-    for attempt in range(6 if rescues else 3):
+    for attempt in range(8 if rescues else 3):
         wanted, first, last, best = course.rescuing, 0, course.coarse, int(search.chosen[PLAN])
         if attempt == 0:
             wanted, last = course.admitting, stops
@@ -159,12 +156,13 @@ def _fall_back(
             # Where nothing moves, a stop that is only a little too close is better than any escape.
             last = stops if is_calm and rescues else 0
         elif attempt == 2:
-            wanted, last = course.resuming, len(course.route.plans)
-        elif attempt == 4:
-            wanted = course.ranking
-        elif attempt == 5:
+            wanted, last = course.resuming, course.pushes
+        elif attempt == 7:
             first, last = best, best + 1
-        search.chosen[PLAN] = -1
+        else:
+            wanted = course.rescuing if attempt < 5 else course.ranking
+            first, last = (0, course.coarse) if attempt % 2 else (course.pushes, len(course.route.plans))
+        search.chosen[PLAN] = best if attempt == 6 else -1
         if _try(core, course, work, search, obstacles, wanted, first, last, nothing):
             return BACKUP
     return UNSAFE
@@ -179,6 +177,16 @@ def _is_way_clear(course: Course, search: Search, now: Vector, obstacles: Matrix
         for axis, i in enumerate(course.route.position):
             points[step, axis] = now[i] + (search.start[i] - now[i]) * step / (len(points) - 1)
     return spare(course.admitting, points, np.inf, 0.0, obstacles, search.notes)[0] >= 0
+
+
+@inlined
+def _is_doubtful(core: Filter, work: Workspace) -> bool:
+    """Where V is negative, a manoeuvre that passes may be a fluke, so the backup acts until it has the robot in hand."""
+    rollouts = work.trials.rollouts
+    if not work.room[0] > 0:
+        return False
+    sense(core.check.model.cbfs[0].laws[0], rollouts.starts, work.every[:1], rollouts.signals, rollouts.sensed)
+    return not rollouts.sensed[0, DISTANCE] <= 1
 
 
 @inlined
@@ -212,7 +220,8 @@ def decide_in_scene(
         copy(work.trials.rollouts.starts[0], search.start)
         is_calm, status = not course.is_uncertain and _is_still(obstacles), CORRECTED
         plans = course.stops if is_calm else course.coarse
-        if not (has_controls and _leads(core, course, work, search, obstacles, plans, wanted[row], controls[row])):
+        may_lead = has_controls and not _is_doubtful(core, work)
+        if not (may_lead and _leads(core, course, work, search, obstacles, plans, wanted[row], controls[row])):
             status = _fall_back(core, course, work, search, obstacles, is_calm, has_controls)
             copy(search.control[: controls.shape[1]], controls[row])
         if not has_controls and memory.shape[1] and core.memory.delay:

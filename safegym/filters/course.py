@@ -8,7 +8,9 @@ import numpy as np
 from safegym.arrays import Floats
 from safegym.cbf.backups import Model
 from safegym.cbf.frozen import FrozenCBF
+from safegym.cbf.repertoire import Manoeuvre
 from safegym.cbf.tuning import Tuning
+from safegym.filters.assembly import PUSH_PERIODS, PUSHES
 from safegym.filters.avoidance import Course
 from safegym.filters.gaps import Margins
 from safegym.filters.paths import Route
@@ -42,6 +44,11 @@ def course(cbf: FrozenCBF, model: Model, tuning: Tuning) -> Course:
     periods = [*lengths, *(count for count in range(1, longest) if count not in lengths)]
     plans = [stop.row(np.inf) for stop in known.stops] + [one.row(count) for count in periods for one in known.escapes]
 
+    pushes, still = len(plans), (0.0,) * len(cbf.system.extended.states)
+    for periods_held in range(1, PUSH_PERIODS + 1):
+        vertices = cbf.system.control_set.spread_vertices(PUSHES).tolist()
+        plans += [Manoeuvre(shift=still, override=vertex).row(periods_held) for vertex in vertices]
+
     def margins(
         share: float, tube: Floats, reserve: float, *, leads: bool = False, needs_sight: bool = True, hope: float = 0.0
     ) -> Margins:
@@ -68,6 +75,7 @@ def course(cbf: FrozenCBF, model: Model, tuning: Tuning) -> Course:
         route=route(cbf, model, tuning, plans),
         stops=len(known.stops),
         coarse=len(known.stops) + len(lengths) * len(known.escapes),
+        pushes=pushes,
         leading=margins(2.0, tube * (1 + weaker.allowance), weaker.reserve, leads=True),
         admitting=margins(1.0, tube * (1 + tuning.allowance), tuning.reserve),
         resuming=margins(1.0, tube * (1 + tuning.allowance), weaker.reserve),

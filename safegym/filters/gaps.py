@@ -7,8 +7,8 @@ from safegym.codegen.structs import Matrix, Struct, Vector
 from safegym.filters.paths import LEAST_C
 from safegym.systems.obstacles import BALL, CLEAR, CONE, HIT, KIND, RADIUS, VELOCITY
 
-_TUBE, _GROWTH = range(2)
-"""What is noted for each point of a path."""
+_TUBE, _GROWTH, _FALL, NOTES = range(4)
+"""What is noted for each point of a path. The third is the most that any room can have fallen by then."""
 _ROUNDING = 1e-6
 """As a share of the body's radius."""
 _MOST_WANDER = 0.75
@@ -56,9 +56,9 @@ def _counts_start(wanted: Margins) -> bool:
 
 
 @inlined
-def _survey(wanted: Margins, points: Matrix, notes: Matrix, remaining: float) -> tuple[float, float, float]:
-    """Note each point's margins. Return the way's length, the most that room can fall in a step, and that to spare in c."""
-    way, bends, pace, spare, last = 0.0, 0.0, 0.0, np.inf, len(points) - 1
+def _survey(wanted: Margins, points: Matrix, notes: Matrix, remaining: float) -> float:
+    """Note each point's margins, and return the room to spare in c."""
+    notes[0, _FALL], way, bends, spare, last = 0.0, 0.0, 0.0, np.inf, len(points) - 1
     clearance = min(wanted.clearance, points[0, LEAST_C] * (1 - _ROUNDING)) if wanted.forgives else wanted.clearance
     notes[0, _TUBE], notes[0, _GROWTH], vx, vy, vz = wanted.tube[0, 0], 0.0, 0.0, 0.0, 0.0
     if _counts_start(wanted):
@@ -69,14 +69,15 @@ def _survey(wanted: Margins, points: Matrix, notes: Matrix, remaining: float) ->
         way, bends, vx, vy, vz = way + step, bends + (_length(dx - vx, dy - vy, dz - vz) if i > 1 else 0.0), dx, dy, dz
         notes[i, _TUBE] = wanted.tube[0, 0] + (wanted.tube[0, 1] - wanted.hope) * seconds + wanted.tube[0, 2] * way
         notes[i, _GROWTH] = wanted.flare * way + wanted.slip * bends / 2
-        pace = max(pace, step + notes[i, _TUBE] - notes[i - 1, _TUBE] + notes[i, _GROWTH] - notes[i - 1, _GROWTH], step)
+        widening = notes[i, _TUBE] - notes[i - 1, _TUBE] + notes[i, _GROWTH] - notes[i - 1, _GROWTH]
+        notes[i, _FALL] = notes[i - 1, _FALL] + step + max(widening, 0.0)
         fall = (
             wanted.tube[1, 0] + wanted.tube[1, 1] * (seconds + wanted.lingering * (i == last)) + wanted.tube[1, 2] * way
         )
         room = (points[i, LEAST_C] - fall - max(clearance, 0.0)) * wanted.unit + wanted.hope * seconds
         spare = min(spare, room) if room == room else -np.inf
     notes[last, _TUBE] += wanted.tube[0, 1] * wanted.lingering + (remaining if remaining < np.inf else 0.0)
-    return way, pace, spare
+    return spare
 
 
 @inlined
@@ -85,6 +86,28 @@ def _approach(x: float, y: float, z: float, dx: float, dy: float, dz: float, mos
     square = dx * dx + dy * dy + dz * dz
     share = min(max(-(x * dx + y * dy + z * dz) / square, 0.0), most) if square > 0 else 0.0
     return _length(x + share * dx, y + share * dy, z + share * dz), share
+
+
+@inlined
+def _extent(wanted: Margins, points: Matrix, notes: Matrix, cx: float, cy: float, cz: float) -> float:
+    """The furthest that the body with its margins gets from the straight line between the path's ends."""
+    extent = 0.0
+    for i in range(len(points)):
+        x, y, z = points[0, 0] - points[i, 0], points[0, 1] - points[i, 1], points[0, 2] - points[i, 2]
+        extent = max(extent, _approach(x, y, z, cx, cy, cz, 1.0)[0])
+    last = len(points) - 1
+    tube = max(notes[last, _TUBE] + wanted.hope * last * wanted.period, notes[0, _TUBE])
+    return extent + wanted.radius + wanted.gap + tube + notes[last, _GROWTH]
+
+
+@inlined
+def _shadow_from_line(beam: Vector, x: float, y: float, cx: float, cy: float) -> float:
+    """From the ends of a line to the shadow of a beam that ends at (x, y) from its start; zero if they may cross."""
+    dx, dy = beam[VELOCITY], beam[VELOCITY + 1]
+    is_beyond = min(x * dx + y * dy, (x - cx) * dx + (y - cy) * dy) < 0
+    if is_beyond and (x * dy - y * dx) * ((x - cx) * dy - (y - cy) * dx) <= 0:
+        return 0.0
+    return min(_approach(x, y, 0.0, dx, dy, 0.0, np.inf)[0], _approach(x - cx, y - cy, 0.0, dx, dy, 0.0, np.inf)[0])
 
 
 @inlined
@@ -111,8 +134,12 @@ def spare(
 
     If the robot comes to rest, all that the obstacles will ever do counts.
     """
-    way, own_pace, least = _survey(wanted, points, notes, remaining)
-    least, binding, last, dt = min(least, wanted.far), -1, len(points) - 1, wanted.period
+    least, binding, last, dt = (
+        min(_survey(wanted, points, notes, remaining), wanted.far),
+        -1,
+        len(points) - 1,
+        wanted.period,
+    )
     extent = (
         way
         + wanted.radius
@@ -138,7 +165,7 @@ def spare(
         if _counts_start(wanted) and slack - gap < least:
             least, binding = slack - gap, index
         # The gap's growth is for what lies ahead, so it never takes more than half of the room that there is now.
-        most_growth, pace, i = max(slack - wanted.gap, 0.0) / 2, own_pace + (1 + wanted.wander) * speed * dt, 1
+        most_growth, pace, i = max(slack - wanted.gap, 0.0) / 2, (1 + wanted.wander) * speed * dt, 1
         while i <= last:
             seconds = i * dt
             x, y, z = (
@@ -165,5 +192,7 @@ def spare(
             room = distance - radii - notes[i, _TUBE] - gap - min(growth, most_growth)
             least, binding = (room, index) if room < least else (least, binding)
             # Skip the steps in which the room cannot fall that far. The last has margins of its own.
-            i = last + 1 if i == last else min(last, i + max(1, int(min((room - least) / (pace + 1e-300), last))))
+            limit, i = notes[i, _FALL] + i * pace + room - least, i + 1
+            while i < last and notes[i, _FALL] + i * pace < limit:
+                i += 1
     return least, binding

@@ -140,13 +140,8 @@ def spare(
         len(points) - 1,
         wanted.period,
     )
-    extent = (
-        way
-        + wanted.radius
-        + wanted.gap
-        + max(notes[last, _TUBE] + wanted.hope * last * dt, notes[0, _TUBE])
-        + notes[last, _GROWTH]
-    )
+    cx, cy, cz = points[last, 0] - points[0, 0], points[last, 1] - points[0, 1], points[last, 2] - points[0, 2]
+    extent = _extent(wanted, points, notes, cx, cy, cz)
     for index in range(len(obstacles)):
         row, kind = obstacles[index], obstacles[index, KIND]
         vx, vy, vz = (row[VELOCITY], row[VELOCITY + 1], row[VELOCITY + 2]) if kind == BALL else (0.0, 0.0, 0.0)
@@ -155,10 +150,12 @@ def spare(
         if kind == CONE and wanted.needs_sight:
             room = _spare_in_cone(wanted, points, notes, row)
             least, binding = (room, index) if room < least else (least, binding)
-        if kind > (CLEAR if wanted.needs_sight else HIT) or (
-            vx == 0 and vy == 0 and vz == 0 and x * x + y * y + z * z > reach * reach
-        ):
+        if kind > (CLEAR if wanted.needs_sight else HIT):
             continue
+        if vx == 0 and vy == 0 and vz == 0 and _approach(x, y, z, -cx, -cy, -cz, 1.0)[0] > reach:
+            has_shadow = kind != BALL and wanted.needs_sight
+            if not has_shadow or _shadow_from_line(row, x, y, cx, cy) > reach:
+                continue
         radii, speed = wanted.radius + row[RADIUS], _length(vx, vy, vz)
         slack = _length(x, y, z) - radii - notes[0, _TUBE]
         gap = min(wanted.gap, max(slack - _ROUNDING * wanted.radius, 0.0)) if wanted.forgives else wanted.gap

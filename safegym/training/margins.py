@@ -85,10 +85,11 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
     """Set the level at which V vouches for a state, and widen the filter's margins until its test holds."""
     clearance = significant(max(cbf.tuning.clearance, _model_error(cbf, seeds)))
     gap, allowance, rollouts = cbf.tuning.gap, cbf.tuning.allowance, 1 + len(cbf.policy.scenarios if cbf.policy else ())
+    violated = 0
     for attempt in range(_WIDENINGS + 1):
         margin = max(cbf.tuning.margin, 2 * clearance * 2**attempt)
         cbf.tuning = cbf.tuning.but(
-            clearance=clearance * 2**attempt, margin=margin, allowance=significant(allowance * (1 + attempt / 2))
+            clearance=clearance * 2**attempt, margin=margin, allowance=significant(allowance * (1 + violated / 2))
         )
         if cbf.system.body:
             # No V vouches for a scene.
@@ -96,7 +97,8 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
         else:
             cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
         report()
-        if cbf.system.equations.is_constrained:
+        # Under errors the backup acts often whatever the margin is, and a wider one only keeps the plant further off.
+        if cbf.system.equations.is_constrained and not cbf.system.errors.are_bounded:
             _steer_clear(cbf, rng)
         is_last = attempt == _WIDENINGS
         result = stress(SafetyFilter(cbf), episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report)
@@ -106,6 +108,7 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
             result = stress(
                 SafetyFilter(cbf), repeats * episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report
             )
+        violated += any(result.violations.values())
         if result.holds or is_last or not result.episodes:
             break
     cbf.tuning = cbf.tuning.but(holds=result.holds)

@@ -1,9 +1,12 @@
-"""The closed-loop figures of docs/filter.md and docs/agents.md, as Markdown tables.
+"""The closed-loop figures of docs/filter.md, docs/model-error.md and docs/agents.md, as Markdown tables.
 
-python benchmarks/safety.py {hostile,million,falsify,mismatch,tasks,room} [--systems NAME ...]
+python benchmarks/safety.py {hostile,million,falsify,mismatch,uncertain,tasks,room} [--systems NAME ...] [--folder DIR]
 """
 
 import argparse
+import time
+from collections import deque
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -11,11 +14,12 @@ from scipy.spatial.transform import Rotation
 from timing import table
 
 import safegym
-from safegym.agents.hostile import hostile_agents
+from safegym.agents.hostile import RandomAgent, hostile_agents
 from safegym.agents.mpc import MPCAgent
 from safegym.commands.episodes import run
 from safegym.evaluation.closed_loop import Mismatch, run_episodes, stress
 from safegym.systems import registry
+from safegym.training.failures import FitError
 from safegym.training.levels import lost_states
 
 MISMATCHES = {
@@ -23,7 +27,6 @@ MISMATCHES = {
     "noise 0.1%": Mismatch(noise=0.001),
     "noise 1%": Mismatch(noise=0.01),
     "one period late": Mismatch(delay=True),
-    "late, with predict": Mismatch(delay=True, predicted=True),
 }
 
 
@@ -83,6 +86,67 @@ def mismatch(names, episodes=20):
         row(name, *(sum(result.violations.values()) for result in results))
 
 
+def fitted_with_errors(name, folder):
+    """The CBF and the seconds that its fit took. Both are kept in the folder."""
+    file, seconds = folder / f"{name}.safetensors", folder / f"{name}.seconds"
+    if not (file.exists() and seconds.exists()):
+        noise = {state.name: 0.003 * (state.high - state.low) for state in safegym.make_system(name).states}
+        params, started = {"uncertainty": {"actuators": 0.1, "noise": noise, "delay": 1}}, time.perf_counter()
+        cbf = safegym.VertexCBFTrainer(name, params=params, progress=False).fit()
+        folder.mkdir(parents=True, exist_ok=True)
+        seconds.write_text(f"{time.perf_counter() - started:.1f}")
+        cbf.save(file)
+    return file, float(seconds.read_text())
+
+
+def microseconds(safety, episodes=20, steps=200):
+    """The mean time of one call, in filtered episodes of the model under held random controls."""
+    system, rng, times = safety.system, np.random.default_rng(0), []
+    call = safegym.ControlLoop(safety) if system.uncertainty else safety
+    starts = system.region.sample(20_000, rng)
+    for x in starts[safety.admits(starts)][:episodes]:
+        agent, under_way = RandomAgent(system, rng, 20), deque([system.control_set.middle] * system.errors.delay)
+        if system.uncertainty:
+            call.reset()
+        for _ in range(steps):
+            u, started = agent(x[None])[0], time.perf_counter()
+            result = call(x, u)
+            times.append(time.perf_counter() - started)
+            under_way.append(result.control)
+            x = safety.predict(x, under_way.popleft())
+            if not ((x >= system.region.exit_low) & (x <= system.region.exit_high))[system.equations.relevant].all():
+                break
+    return 1e6 * float(np.mean(times[1:] or np.nan))
+
+
+def uncertain(names, folder, episodes=100):
+    """With actuators off by 10%, noise of 0.3% of each range and a delay of one period; for each of five agents."""
+    row = table(
+        "System", f"violations in {5 * episodes} episodes", "steps UNSAFE", "admits", "the exact filter admits",
+        "scenarios", "seconds to fit", "µs a call", "the exact filter's µs",
+    )  # fmt: skip
+    for name in names:
+        try:
+            file, seconds = fitted_with_errors(name, folder)
+        except FitError as error:
+            row(name, f"no fit: {error}", *[""] * 7)
+            continue
+        robust, exact = safegym.SafetyFilter(file, force=True), safegym.SafetyFilter(name)
+        result, x = (
+            stress(robust, episodes, np.random.default_rng(0)),
+            exact.system.region.sample(20_000, np.random.default_rng(0)),
+        )
+        row(
+            name + " (its fit did not hold)" * (robust.cbf.tuning.holds is False),
+            sum(result.violations.values()),
+            f"{result.unsafe_share:.2%}",
+            *(f"{safety.admits(x).mean():.1%}" for safety in (robust, exact)),
+            len(robust.cbf.policy.scenarios),
+            round(seconds),
+            *map(microseconds, (robust, exact)),
+        )
+
+
 def tasks(names, episodes=3):
     row = table(
         "Env", "steps", "MPC alone: violations", "filtered MPC: violations", "return", "filtered random: return"
@@ -132,9 +196,10 @@ def room(names, episodes=200, seconds=60):
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (hostile, million, falsify, mismatch, tasks, room)}
+    sections = {section.__name__: section for section in (hostile, million, falsify, mismatch, uncertain, tasks, room)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", choices=sections)
     parser.add_argument("--systems", nargs="+", choices=registry.NAMES, default=registry.NAMES, metavar="NAME")
+    parser.add_argument("--folder", type=Path, default=Path("runs/uncertain"), help="where `uncertain` keeps its fits")
     args = parser.parse_args()
-    sections[args.section](args.systems)
+    sections[args.section](args.systems, *[args.folder] * (args.section == "uncertain"))

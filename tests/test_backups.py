@@ -13,6 +13,7 @@ from safegym import Control, FilterStatus, SafetyFilter, State, System
 from safegym import math as sm
 from safegym.cbf.frozen import Layer, Policy
 from safegym.cbf.rest import anchors, certified
+from safegym.cbf.tuning import NEVER, Tuning
 from safegym.filters.assembly import rollout_check
 from safegym.filters.decision import admitted
 from safegym.systems import registry
@@ -85,7 +86,7 @@ def test_the_compiled_backup_is_its_formula_on_another_integrator(name, rng):
         linear = (rest.action - rest.offsets(x) @ np.transpose(rest.gain)).clip(-1.5, 1.5)
         actions = linear + (1 - depth).clip(0, 1)[:, None] * actions
     controls = system.control_set.to_control(actions.clip(tuning.reserve - 1, 1 - tuning.reserve))
-    ends = Backpropagation(system, system.stepping(), tuning.reserve, tuning.clearance)(policy, Loss(1.0), x, 1).last
+    ends = Backpropagation(system, system.stepping(), tuning)(policy, Loss(1.0), x, 1).last
     for start, u, end in zip(x, controls, ends, strict=True):
         exact = solve_ivp(lambda _, y, u=u: system.f(y) + system.g(y) @ u, (0, tuning.dt), start, rtol=1e-10).y[:, -1]
         np.testing.assert_allclose(end, system.region.settled(exact), atol=2e-3)
@@ -124,7 +125,8 @@ def test_the_gradient_through_a_rollout_is_the_finite_difference(rests, rng):
     weights = [
         (size * rng.normal(size=shape)).astype(np.float32) for size, shape in zip((1, 1, 0.05, 0), shapes, strict=True)
     ]
-    roll, loss = Backpropagation(system, system.stepping(), 0.0, 0.01), Loss(1.0, floor=-9.0)
+    tuning = Tuning(dt=0.1, horizon=1.2, reserve=0.0, alpha=1.0, margin=0.0, clearance=0.01, certain=NEVER)
+    roll, loss = Backpropagation(system, system.stepping(), tuning), Loss(1.0, floor=-9.0)
     x = np.array([[0.2, 0.6, 0.5]])
 
     def run(weights, phase=None):

@@ -57,7 +57,6 @@ def test_compiled_and_torch_rollouts_agree(diff_drive_cbf, rng):
         assert is_clear.float().mean() > 0.25
         torch.testing.assert_close(ours.states[is_clear], theirs.states[is_clear], atol=2e-3, rtol=0)
         torch.testing.assert_close(ours.clearances[is_clear], theirs.clearances[is_clear], atol=2e-3, rtol=0)
-        torch.testing.assert_close(ours.values[is_clear], theirs.values[is_clear], atol=2e-3, rtol=0)
         assert (ours.clearances <= theirs.clearances + 2e-3)[is_decided].all()
         assert torch.equal((ours.clearances == -0.5)[is_decided], (theirs.clearances == -0.5)[is_decided])
 

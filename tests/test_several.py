@@ -116,12 +116,12 @@ def test_among_is_unsafe_where_each_obstacle_alone_can_be_avoided_but_not_both()
     assert safety.among([must_brake, must_speed_up], [0.0]).status == FilterStatus.UNSAFE
 
 
-def test_among_acts_earlier_unless_alpha_is_given():
+def test_among_acts_as_for_one_state_and_earlier_with_a_lower_alpha():
     head_on, behind, onwards = [3.9, 0.9, np.pi, 1.0, 1.0], [-3.9, 0.0, np.pi, 1.0, 1.0], [1.0, 0.0]
     safety = SafetyFilter("RelativeUnicycle")
-    given = SafetyFilter("RelativeUnicycle", alpha=safety.tunings[0].alpha)
+    wary = SafetyFilter("RelativeUnicycle", alpha=5 / safety.tunings[0].horizon)
     usual = safety(head_on, onwards).control
     for states in ([head_on], [head_on, behind]):
-        assert given.among(states, onwards).control == pytest.approx(usual, abs=1e-6)
-        early = safety.among(states, onwards).control
+        assert safety.among(states, onwards).control == pytest.approx(usual, abs=1e-6)
+        early = wary.among(states, onwards).control
         assert safety.values(safety.predict(head_on, early)) > safety.values(safety.predict(head_on, usual))

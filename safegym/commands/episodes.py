@@ -92,7 +92,7 @@ class Run:
         self.reward, self.steps, self.going = self.reward + float(reward), self.steps + 1, not (terminated or truncated)
         self.violations += info["cost"] > 0
         self.departures += info.get("out_of_domain", False) and not info["cost"]
-        self.interventions += info.get("intervened", False)
+        self.interventions += bool(info.get("intervened", False))
 
     def __str__(self) -> str:
         label = "filtered" if isinstance(self.env, CBFSafetyWrapper) else "unfiltered"

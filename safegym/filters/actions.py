@@ -23,10 +23,10 @@ _PASSED = int(FilterStatus.PASSED)
 
 
 def step_report(applied: Any, status: Any, value: Any, cost: Any, interventions: Any) -> dict[str, Any]:
-    """What the wrappers add to a step's info."""
+    """What the wrappers add to an info, from NumPy's numbers or from columns of them. See `outcome_info` for why."""
     return {
         "applied_action": applied,
-        "intervened": status != _PASSED,
+        "intervened": np.asarray(status != _PASSED),
         "filter_status": status,
         "cbf_value": value,
         "episode_cost": cost,

@@ -85,7 +85,7 @@ class ForeignEnv(Filterable):
         if state.size and self._violates(state, scene):
             # The larger of the two keeps the env's own cost, and counts once a violation that both see.
             cost = np.maximum(cost, 1.0)
-        return info | {"cost": float(cost) if np.isscalar(cost) else cost}  # type: ignore[arg-type]
+        return info | {"cost": np.float64(cost) if np.isscalar(cost) else cost}  # type: ignore[arg-type]
 
     def _violates(self, state: Floats, scene: Scene | None) -> bool:
         if not np.isfinite(state).all():
@@ -130,7 +130,8 @@ class ForeignEnv(Filterable):
                 f"{system.region.describe(np.atleast_2d(start.state)[0])}; check that get_state gives "
                 f"{system.name}'s states in this order, and that the env can start where it is safe"
             )
-        return result
+        observation, info = result
+        return observation, info if "cost" in info else info | {"cost": np.float64(0)}
 
     def reset_bare(self, seed: int | None, options: dict[str, Any] | None) -> Reset:
         bare = self._probe.env

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
+from safegym.arrays import Flags
 from safegym.cbf.storage import CBFSource
 from safegym.envs.filterable import Filterable
-from safegym.envs.vector import masked_info
+from safegym.envs.infos import masked_info
 from safegym.filters.actions import ActionFilter, filter_for, step_report
 from safegym.filters.loop import ControlLoop
 from safegym.filters.pool import EnvPool
@@ -20,7 +21,7 @@ from safegym.systems.scene import Scene
 class VectorCBFSafetyWrapper(VectorWrapper):
     """`CBFSafetyWrapper` for safegym's vector env, or a SyncVectorEnv or AsyncVectorEnv of its single envs.
 
-    It serves every autoreset mode. A row that only resets is not filtered, and its info is masked out.
+    It serves every autoreset mode. A row that only resets is not filtered, and reports zeros, as a reset does.
     """
 
     def __init__(
@@ -42,23 +43,36 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         self._loop = ControlLoop(self.safety, env.num_envs)
         self._filter = ActionFilter(self._loop, env.single_action_space, model.system, model.normalize_actions, penalty)
         self._plants.restrict_starts(self.safety.admits)
-        self._mode = AutoresetMode(env.metadata["autoreset_mode"])
+        self.autoreset_mode = AutoresetMode(env.metadata["autoreset_mode"])
+        """As on Gymnasium's own vector envs, where TorchRL looks for it."""
         self._ended = np.zeros(env.num_envs, bool)
-        self._costs, self._interventions = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
+        self._costs, self._interventions = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
+
+    def _info(self, report: dict[str, Any], stepped: Flags, mask: Flags) -> dict[str, Any]:
+        """The report for the rows of the mask. It is zero in those that took no step."""
+        info = masked_info(report, stepped)
+        if self.safety.system.uncertainty:
+            info["breach"], info["_breach"] = np.where(stepped, self._loop.breach, ""), mask.copy()
+        for key in report:
+            info[f"_{key}"][:] = mask
+        return info
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         rows = (options or {}).get("reset_mask", ...)
-        result = self.env.reset(seed=seed, options=None if options is None else dict(options))
+        observations, info = self.env.reset(seed=seed, options=None if options is None else dict(options))
         self._ended[rows], self._costs[rows], self._interventions[rows] = False, 0.0, 0
         self._loop.reset(rows=rows)
-        return result
+        nothing, mask = np.zeros(self._filter.space.shape, self._filter.space.dtype), np.zeros(self.num_envs, bool)
+        zeros, mask[rows] = np.zeros(self.num_envs, np.int64), True
+        report = step_report(np.tile(nothing, (self.num_envs, 1)), zeros, np.zeros(self.num_envs), self._costs, zeros)
+        return observations, info | self._info(report, mask, mask)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         actions = np.asarray(actions)
         if actions.shape != self.action_space.shape:
             raise ValueError(f"the actions must have shape {self.action_space.shape}, got {actions.shape}")
-        active = ~self._ended if self._mode == AutoresetMode.NEXT_STEP else np.ones(self.num_envs, bool)
-        before, statuses, values = self._plants.telemetry(), np.zeros(self.num_envs, int), np.zeros(self.num_envs)
+        active = ~self._ended if self.autoreset_mode == AutoresetMode.NEXT_STEP else np.ones(self.num_envs, bool)
+        before, statuses, values = self._plants.telemetry(), np.zeros(self.num_envs, np.int64), np.zeros(self.num_envs)
         applied = np.zeros(actions.shape, np.result_type(actions, self.action_space.dtype))
         scene = self._plants.scene() if self.safety.system.body else None
         scene = Scene() if self.safety.system.body and scene is None else scene
@@ -67,7 +81,7 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         )
         observations, rewards, terminated, truncated, info = self.env.step(applied.copy())
         self._ended = np.array(terminated | truncated)
-        restarted = self._ended & (self._mode == AutoresetMode.SAME_STEP)
+        restarted = self._ended & (self.autoreset_mode == AutoresetMode.SAME_STEP)
         after, reported = self._plants.telemetry(), active & ~restarted
         one_step, changed = after.steps - before.steps == 1, after.action != applied
         check_delivery(one_step.all(where=reported), not changed.any(where=reported[:, None]))
@@ -78,11 +92,10 @@ class VectorCBFSafetyWrapper(VectorWrapper):
         if self._filter.penalty:
             rewards = rewards - np.where(intervened, self._filter.cost_of(actions, applied), 0.0)
         report = step_report(applied, statuses, values, self._costs, self._interventions)
-        if self.safety.system.uncertainty:
-            report["breach"] = self._loop.breach
-            self._loop.reset(rows=self._ended)
-        info = info | masked_info(report, reported)
+        info = info | self._info(report, reported, np.ones(self.num_envs, bool))
         if restarted.any():
-            info["final_info"] = info["final_info"] | masked_info(report, restarted)
+            info["final_info"] = info["final_info"] | self._info(report, restarted, restarted)
+        if self.safety.system.uncertainty:
+            self._loop.reset(rows=self._ended)
         self._costs[self._ended], self._interventions[self._ended] = 0.0, 0
         return observations, rewards, terminated, truncated, info

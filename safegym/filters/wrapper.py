@@ -20,6 +20,10 @@ from safegym.filters.status import FilterStatus
 from safegym.systems.scene import Scene
 from safegym.systems.system import System, check_period
 
+_CODES = tuple(map(np.int64, FilterStatus))
+"""A vector env would gather enum members into an array of objects."""
+_NO_COST, _NO_STEPS, _NO_BREACH = np.float64(0), np.int64(0), np.str_("")
+
 
 def _period(given: float | None, own: Any) -> float:
     if given is None and own is None:
@@ -34,6 +38,7 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
 
     Each step's info gains `applied_action`, `intervened`, `filter_status` and `cbf_value`, and the running totals
     `episode_cost` and `episode_interventions`. With a declared uncertainty, `breach` names a state that has left it.
+    A reset reports the same keys, as zeros.
 
     Args:
         env: One of safegym's envs, or somebody else's, whose actions are then taken as physical controls.
@@ -44,8 +49,8 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         system: For somebody else's env with a CBF file of your own system: that system.
         check_model: With `get_state`: raise if the env's steps show that the system does not describe it.
         penalty: The reward loses this times the mean squared correction, in normalised units.
-        options: `verify`, `alpha`, `margin`, `clearance`, `gap` and `force`, as for `SafetyFilter`. `force` also takes a CBF
-            that was trained for another plant than the env's.
+        options: `verify`, `alpha`, `margin`, `clearance`, `gap` and `force`, as for `SafetyFilter`. `force` also
+            takes a CBF that was trained for another plant than the env's.
     """
 
     def __init__(
@@ -109,7 +114,8 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         self._is_watched = bool(self.safety.system.uncertainty)
         is_checked = get_state and check_model and not self._is_watched
         self._check = ModelCheck(self.safety.system, self.safety.dt) if is_checked else None
-        self._action_shape, self._cost, self._interventions = env.action_space.shape, 0.0, 0
+        self._action_shape, self._action_dtype = self._filter.space.shape, self._filter.space.dtype
+        self._cost, self._interventions = _NO_COST, _NO_STEPS
         self._plant.show_filter(self.safety.values)
         self._plant.restrict_starts(self.safety.admits)
 
@@ -126,12 +132,18 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         return telemetry._replace(state=read_state(self._estimate, self.env, self.safety.system))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self._cost, self._interventions = 0.0, 0
+        self._cost, self._interventions = _NO_COST, _NO_STEPS
         self._loop.reset()
-        return (self._foreign or self.env).reset(seed=seed, options=options)
+        observation, info = (self._foreign or self.env).reset(seed=seed, options=options)
+        nothing = np.zeros(self._action_shape, self._action_dtype)
+        report = step_report(nothing, _CODES[FilterStatus.PASSED], np.float64(0), self._cost, self._interventions)
+        if self._is_watched:
+            report["breach"] = _NO_BREACH
+        return observation, info | report
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if (shape := np.shape(action)) != self._action_shape:
+        given = np.asarray(action)
+        if (shape := given.shape) != self._action_shape:
             if shape or self._action_shape != (1,):
                 raise ValueError(f"the action must have shape {self._action_shape}, got {shape}")
             action = np.array([action])
@@ -139,7 +151,8 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         if scene is not None and self._bare.render_mode is not None:
             self._plant.note_path(self._loop.path(before.state, self._filter.to_control(action), scene))
         applied, status, value = self._filter(before.state, action, several=before.state.ndim == 2, scene=scene)
-        sent = np.array(applied)
+        # A passed action keeps its precision, and a corrected one is reported in the same type.
+        sent = np.array(applied, np.promote_types(given.dtype, self._action_dtype))
         if self._bare.render_mode is not None:
             self._plant.note_filter(self._filter.to_control(action), self._filter.to_control(sent), status, value)
         observation, reward, terminated, truncated, info = (self._foreign or self.env).step(applied)
@@ -154,8 +167,7 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
             self._interventions += 1
             if self._filter.penalty:
                 reward = float(reward) - float(self._filter.cost_of(action, sent))
-        # A vector env would gather enum members into an array of objects.
-        report = step_report(sent, int(status), value, self._cost, self._interventions)
+        report = step_report(sent, _CODES[status], np.float64(value), self._cost, self._interventions)
         if self._is_watched:
-            report["breach"] = self._loop.breach if status == FilterStatus.UNSAFE else ""
+            report["breach"] = np.str_(self._loop.breach) if status == FilterStatus.UNSAFE else _NO_BREACH
         return observation, reward, terminated, truncated, info | report

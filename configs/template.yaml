@@ -12,6 +12,13 @@ params:
   constraints:  # together these take the place of the system's own
     - {kind: circle, center: [-2, 0.5], radius: 0.8}
     - {kind: rectangle, center: [2, -0.5], size: [1, 2]}
+  uncertainty:  # how far the real plant may be from its equations; docs/model-error.md explains each
+    parameters: {}  # such as {mass: [0.9, 1.2]}
+    actuators: 0  # each control arrives off by up to this share of its half range
+    disturbance: {}  # such as {vx: 0.05}: up to this much is added to a state's rate
+    noise: {}  # such as {px: 0.01}: the bound on the error of a state's estimate
+    delay: 0  # whole periods until a control arrives
+    lag: 0  # the actuators' time constant, s
 
 # seed: 0
 # maximal: false  # true learns the largest set, rather than one made for filtering

@@ -19,7 +19,7 @@ from safegym.training import config, grid, sweep
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-STEPPING = {"README.md", "agents.md", "envs.md", "tutorial.md"}
+STEPPING = {"README.md", "agents.md", "envs.md", "model-error.md", "tutorial.md", "tutorial-drone.md"}
 """The pages that run an agent under the filter."""
 
 
@@ -84,6 +84,8 @@ def run_command(command, monkeypatch):
 @pytest.mark.usefixtures("_shortened")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_blocks_run_in_order_and_report_no_violation(page, costs, monkeypatch):
+    if page.name == "tutorial-drone.md":
+        pytest.importorskip("rotorpy")
     scope = {"__name__": __name__}
     for introduction, language, code in blocks(page):
         before = len(costs)
@@ -123,7 +125,9 @@ def test_the_control_loop_keeps_a_late_robot_off_the_obstacle():
 
     robot, scope = LateRobot(), {}
     exec(blocks(ROOT / "docs/filter.md")[0][2], scope)
-    scope["control_loop"](robot, lambda state: -state[:2] - state[2:], 300)
+    late = {"uncertainty": {"delay": 1}}
+    cbf = safegym.VertexCBFTrainer("DoubleIntegrator2D", params=late, dt=0.05, progress=False, **QUICK).fit()
+    scope["control_loop"](robot, lambda state: -state[:2] - state[2:], cbf, 300)
     assert 0 < robot.least < 0.6
 
 
@@ -146,10 +150,13 @@ def test_every_block_is_found_and_links_lead_somewhere():
         ("train_through_layer.py --iterations 10", r"after:  return \d+\.\d, violations 0"),
         ("pedestrians.py --trials 2", r"True: 0 collisions and 2 arrivals"),
         ("own_robot.py Pendulum --episodes 5", r"random: 0 violations.*\nadversary: 0 violations"),
+        ("drone_from_logs.py --episodes 1", r"unfiltered: 1 crashes.*\nfiltered: 0 crashes"),
     ],
     ids=lambda value: value[:30],
 )
 def test_examples(command, expected, monkeypatch, capsys):
     script, *arguments = command.split()
+    if script == "drone_from_logs.py":
+        pytest.importorskip("rotorpy")
     run_example(f"examples/{script}", arguments, monkeypatch)
     assert re.search(expected, capsys.readouterr().out)

@@ -113,7 +113,12 @@ def test_among_is_unsafe_where_each_obstacle_alone_can_be_avoided_but_not_both()
     safety = SafetyFilter("DoubleIntegrator1D")
     must_brake, must_speed_up = [0.2, 0.8], [-0.2, -0.8]
     assert safety.admits([must_brake, must_speed_up]).all()
-    assert safety.among([must_brake, must_speed_up], [0.0]).status == FilterStatus.UNSAFE
+    wary, x = SafetyFilter("DoubleIntegrator1D", alpha=5 / safety.tunings[0].horizon), [must_brake, must_speed_up]
+    assert wary.among(x, [0.0]).status == FilterStatus.UNSAFE
+    # With the usual gain the conflict shows later, but before either wall is reached.
+    while (result := safety.among(x, [0.0])).status != FilterStatus.UNSAFE:
+        x = safety.predict(x, [result.control] * 2)
+        assert safety.system.c(x).min() > 0
 
 
 def test_among_acts_as_for_one_state_and_earlier_with_a_lower_alpha():

@@ -1,6 +1,7 @@
 """A filter with declared errors, against a plant that is simulated here in closed form."""
 
 import dataclasses
+import json
 import pickle
 import shutil
 from collections import deque
@@ -10,10 +11,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from robots import QUICK, Sled
+from robots import QUICK, TINY, Sled
 
 import safegym
 from safegym import CBFSafetyWrapper, ControlLoop, FilterStatus, SafetyFilter, VectorCBFSafetyWrapper
+from safegym.commands.main import main
 
 DT, DELAY, LAG, NOISE = 0.05, 2, 0.1, 0.004
 ERRORS = {
@@ -252,3 +254,17 @@ def test_a_resumed_fit_ends_as_the_unbroken_one_and_needs_the_same_uncertainty(f
     resumed = safegym.VertexCBFTrainer(SYSTEM, progress=False, **QUICK).fit(checkpoint)
     np.testing.assert_equal(*(each.frozen().arrays() | each.policy.arrays() for each in (resumed, whole)))
     assert (resumed.tuning, resumed.policy.scenarios) == (whole.tuning, whole.policy.scenarios)
+
+
+def test_the_commands_take_an_uncertainty_from_a_recipe(tmp_path, capsys):
+    recipe, run = tmp_path / "recipe.yaml", str(tmp_path / "run")
+    errors = {"actuators": 0.1, "noise": {"p": 0.005}, "delay": 1}
+    longer = {"train": {"steps": 150}, "refine": {"rounds": 3, "steps": 50, "rollouts": 300}}
+    recipe.write_text(json.dumps(TINY | longer | {"env": "DoubleIntegrator1D", "params": {"uncertainty": errors}}))
+    assert main(["fit", "--config", str(recipe), "--out", run]) == 0
+    assert safegym.load_cbf(run).system.uncertainty == safegym.Uncertainty(**errors)
+    assert main(["fit", "--out", run, "--resume"]) == 0
+    assert main(["fit", "--out", run, "--resume", "params.uncertainty.delay=2"]) == 2
+    assert main(["plot", run, "--out", str(tmp_path / "slice.png")]) == 0
+    assert main(["evaluate", run, "--episodes", "3"]) in (0, 1)
+    assert "15 hostile episodes" in capsys.readouterr().out

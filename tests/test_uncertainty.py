@@ -120,14 +120,13 @@ STATES, CONTROLS = st.tuples(st.floats(-1, 1), st.floats(-1, 1)), st.tuples(st.f
 COSTATES = st.floats(-np.pi, np.pi).map(lambda angle: (np.cos(angle), np.sin(angle)))
 
 
-@given(STATES, CONTROLS.filter(lambda u: abs(u[0]) > 0.15), COSTATES)
+@given(STATES, CONTROLS, COSTATES)
 def test_the_worst_errors_are_as_bad_as_any_on_a_fine_grid(x, u, costate):
     w = np.array(played(game.worst, x, u, costate), float)
     assert (GRID.min(1) - 1e-12 <= w).all() and (w <= GRID.max(1) + 1e-12).all()
     assert boat_rate(x, u, w, costate) <= boat_rate(x, u, GRID, costate).min() + SHORTFALL
 
 
-@pytest.mark.xfail(reason="the parameters are settled before the actuators' offsets", strict=True)
 def test_the_worst_gain_allows_for_an_offset_that_reverses_a_small_control():
     x, u, costate = (0.0, 0.0), (0.05, 0.0), (1.0, 0.0)
     w = played(game.worst, x, u, costate)

@@ -118,7 +118,7 @@ def run_episodes(
             seen = region.normalised(seen + spread * rng.standard_normal(seen.shape))
         under_way.append(idle.copy())
         under_way[-1][running], status, _ = loop(
-            seen, agent(x)[running], running, scene=clutter and clutter.scene(state, running)
+            seen, agent(x)[running], running, scene=clutter.scene(state, running) if clutter else None
         )
         counts += np.bincount(status, minlength=len(counts))
         control = under_way.popleft()[running]

@@ -181,7 +181,7 @@ def _is_way_clear(course: Course, search: Search, now: Vector, obstacles: Matrix
 
 @inlined
 def _is_doubtful(core: Filter, work: Workspace) -> bool:
-    """Where V is negative, a manoeuvre that passes may be a fluke, so the backup acts until it has the robot in hand."""
+    """Where V is negative, a pass may be a fluke, so the backup acts until it has the robot in hand."""
     rollouts = work.trials.rollouts
     if not work.room[0] > 0:
         return False

@@ -101,19 +101,21 @@ def _enter_rows(core: Filter, work: Workspace, rollout: int, members: int) -> tu
     Return the least V, and whether the plain QP admits the state.
     """
     rollouts, inequalities, lowest, in_set, index = work.trials.rollouts, work.problem.inequalities, np.inf, True, 0
+    is_one = members > 0
     for member in range(members):
         row = rollout * members + member
         value, wanted = rollouts.at.value[row], core.check.requirements[index]
         copy(rollouts.at.lie[row], inequalities[member])
         inequalities[member, inequalities.shape[1] - 1] += wanted.alpha * (value - wanted.margin)
+        is_one &= value == rollouts.at.value[rollout * members]
         in_set &= value > 0 and is_inside(wanted.domain, rollouts.seen[row])
         lowest, index = (
             lowest if lowest < value else value,
             index + 1 if index + 1 < len(core.check.requirements) else 0,
         )
     # V is a blurred picture of the check. Where it is negative, a rollout that passes narrowly is likely to be a fluke.
-    is_learned = members == 1 and len(core.check.model.cbfs[0].laws) > 0
-    work.room[rollout] = min(-_DOUBT * lowest, rollouts.at.c[rollout]) if is_learned and lowest < 0 else -np.inf
+    is_doubted = is_one and lowest < 0 and len(core.check.model.cbfs[0].laws) > 0
+    work.room[rollout] = min(-_DOUBT * lowest, rollouts.at.c[rollout * members]) if is_doubted else -np.inf
     return lowest, in_set
 
 
@@ -214,7 +216,7 @@ def _is_way_clear(check: Check, work: Workspace, rollout: int, members: int) -> 
 def propose(
     core: Filter, work: Workspace, states: Cube, memory: Matrix, wanted: Matrix, controls: Matrix, outcomes: Matrix
 ) -> bool:
-    """Set the rollouts' starts, and write the QP's controls, with its status and V. Return False if any input is bad."""
+    """Set the rollouts' starts, and write the QP's controls, statuses and V. Return False if any input is bad."""
     has_controls, members = wanted.shape[1] > 0, states.shape[1] * len(core.check.requirements)
     for row in range(len(states)):
         if not _is_valid(core.quaternion, states[row], wanted[row]):

@@ -47,8 +47,8 @@ def _check_body(cbfs: Sequence[FrozenCBF], verify: bool, gap: float | None) -> N
             raise ValueError(f"gap= is a body's distance from obstacles, and {system.name} has no body; see clearance=")
     elif len(cbfs) > 1 or not verify or not (policy and policy.repertoire):
         raise ValueError(
-            f"{system.name} has a body, which only the check of one fitted CBF keeps clear of obstacles. Give one CBF from "
-            "VertexCBFTrainer, and leave out verify=False."
+            f"{system.name} has a body, which only the check of one fitted CBF keeps clear of obstacles. Give one "
+            "CBF from VertexCBFTrainer, and leave out verify=False."
         )
 
 
@@ -142,7 +142,8 @@ class SafetyFilter:
                 )
 
     def _new_workspace(self, members: int) -> _Memory:
-        search = self._course and new_search(self._course, len(self.system.extended.states), *self._shapes[1])
+        sizes = len(self.system.extended.states), len(self.system.controls)
+        search = new_search(self._course, *sizes) if self._course else None
         return _Memory(new_workspace(self._core, max(_ROWS, 2 * members)), np.empty((1, 2)), search)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -158,7 +159,7 @@ class SafetyFilter:
     ) -> FilterResult:
         """Filter one control (nu,) at one state (nx,), or a batch of each, in physical units.
 
-        A system with a body needs the `scene`: one for all states, or one for each. `memory` is what a `ControlLoop` passes.
+        A system with a body needs the `scene`: one for all states, or one for each. A `ControlLoop` gives `memory`.
         """
         state, wanted = np.ascontiguousarray(x, float), np.ascontiguousarray(u, float)
         if (state.shape, wanted.shape) == self._shapes:

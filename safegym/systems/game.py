@@ -66,6 +66,9 @@ def worst(plant: SimpleNamespace, low: Any, high: Any, x: Any, u: Any, costate: 
     """The w between `low` and `high` with the least costate·ẋ. The parameters are settled one at a time."""
     count = len(plant.points)
     w = [low[k] + _GENERIC * (high[k] - low[k]) for k in range(count)] + [0.0] * (len(low) - count)
+    # An offset can reverse a small control, and so which gain is the worst.
+    for k, slope in enumerate(plant.harm_slopes(x, u, w, costate) if count else (), count):
+        w[k] = plant.select(slope, low[k], high[k])
     sweeps = 2 if count > 1 and max(plant.points) > 2 else 1
     for k in sorted(range(count), key=lambda k: -plant.points[k]) * sweeps:
         w[k] = best = low[k]

@@ -131,7 +131,8 @@ class Errors:
     def corners(self, points: Sequence[int]) -> Floats:
         """Every w whose parameters each take one of so many evenly spaced values, and whose other parts an end."""
         counts = [*points, *[2] * (len(self.low) - len(points))]
-        return np.array(list(itertools.product(*map(np.linspace, self.low, self.high, counts))), float)
+        values = [np.linspace(*each) for each in zip(self.low, self.high, counts, strict=True)]
+        return np.array(list(itertools.product(*values)), float)
 
     def draw_ends(self, count: int, rng: np.random.Generator) -> Floats:
         return np.where(rng.random((count, len(self.low))) < 0.5, self.low, self.high)

@@ -52,7 +52,8 @@ class FilterFit:
         if system.body and not rests:
             raise EmptySetError(
                 f"{system.name} has a body, so it must be able to stop wherever it is, and the fit found no way. Check "
-                "that its ranges allow a speed of zero. For a robot that cannot stop, write the obstacles into its constraint."
+                "that its ranges allow a speed of zero. For a robot that cannot stop, write the obstacles into its "
+                "constraint."
             )
         if not rests and recipe.promise == "forever" and (cause := diagnosis.unwrapped_angle(system, self._safe[:100])):
             raise EmptySetError(cause)

@@ -135,7 +135,7 @@ def _stops(chooser: _Chooser, x: Floats) -> list[Manoeuvre]:
 
 
 def _escapes(chooser: _Chooser, x: Floats, speed: float, longest: int) -> list[Manoeuvre]:
-    """The encounters are with a ball that would run over the resting robot, with a wall that it should leave, and with its own constraint."""
+    """The encounters are with a ball that would run over the resting robot, a wall to leave, and its own constraint."""
     system, rng, count = chooser.system, chooser.rng, len(x)
     # Half of them start from nearly at rest.
     rest, is_free = (

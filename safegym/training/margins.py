@@ -92,13 +92,15 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
             clearance=clearance * 2**attempt, margin=margin, allowance=significant(allowance * (1 + violated / 2))
         )
         if cbf.system.body:
-            # No V vouches for a scene.
-            cbf.tuning = cbf.tuning.but(gap=significant(gap * (1 + attempt / 2)))
+            # No V vouches for a scene, and V's margin cannot be judged by how often the backup acts in one.
+            cbf.tuning = cbf.tuning.but(
+                gap=significant(gap * (1 + attempt / 2)), margin=max(margin, significant(_WIDE * cbf.scale))
+            )
         else:
             cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
         report()
         # Under errors the backup acts often whatever the margin is, and a wider one only keeps the plant further off.
-        if cbf.system.equations.is_constrained and not cbf.system.errors.are_bounded:
+        if not (cbf.system.body or cbf.system.errors.are_bounded):
             _steer_clear(cbf, rng)
         is_last = attempt == _WIDENINGS
         result = stress(SafetyFilter(cbf), episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report)

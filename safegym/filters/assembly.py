@@ -96,17 +96,20 @@ def _attempts(
     backups, usual = under(tuning), under(tuning.but(allowance=0.0))[0]
     # An agent may lead only where a weaker backup still passes, or the least error would carry the plant over the edge.
     weaker = backups if damped and not system.errors.are_bounded else under(tuning.for_proposals())
-    strongest = [dataclasses.replace(usual, reserve=0.0)]
+    strongest = dataclasses.replace(usual, reserve=0.0)
+    rescues = [attempt(RESCUE, Plan(strongest, 0, _RESCUE_SHARE, True))]
     if system.errors.are_bounded:
-        # The last check vouched for the true state, though noise may now show a worse one.
-        strongest.append(dataclasses.replace(strongest[0], bounds=opponents.with_benefit_of_doubt(system, dt)))
+        # The last check vouched for the true state, though noise may now show a worse one. Only the opponent knows
+        # which way is better, so the scenarios have no say.
+        hopeful = dataclasses.replace(strongest, bounds=opponents.with_benefit_of_doubt(system, dt))
+        rescues.append(Attempt(RESCUE, (Plan(hopeful, 0, _RESCUE_SHARE, True),), nothing))
     # Far outside the admitted set a backup has learned little, and one vertex throughout may do better.
     throughout = Plan(usual, steps, _RESCUE_SHARE, True)
     return (
         *(attempt(PROPOSAL, Plan(backup, 1, 1.0, False)) for backup in weaker),
         *[attempt(REVISION, Plan(weaker[0], 1, 1.0, False))] * _REVISIONS,
         *(attempt(FALLBACK, Plan(backup, 0, 1.0, False)) for backup in dict.fromkeys(backups + weaker)),
-        *(attempt(RESCUE, Plan(backup, 0, _RESCUE_SHARE, True)) for backup in strongest),
+        *rescues,
         *pushes(system, usual, scenarios, RESCUE, _RESCUE_SHARE),
         *(attempt(RESCUE, throughout, vertex) for vertex in system.control_set.spread_vertices(PUSHES)),
     )

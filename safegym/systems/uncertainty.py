@@ -135,7 +135,8 @@ class Errors:
         return np.array(list(itertools.product(*values)), float)
 
     def draw_ends(self, count: int, rng: np.random.Generator) -> Floats:
-        return np.where(rng.random((count, len(self.low))) < 0.5, self.low, self.high)
+        is_low = rng.uniform(size=(count, len(self.low))) < 0.5
+        return np.asarray(np.where(is_low, self.low, self.high), float)
 
     def described(self) -> dict[str, Any]:
         """Plain data that is the same however the uncertainty was spelled."""

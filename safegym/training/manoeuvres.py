@@ -221,7 +221,7 @@ def _tube(chooser: _Chooser, x: Floats, plans: list[Floats], steps: int) -> tupl
 def with_repertoire(cbf: FrozenCBF, rng: np.random.Generator, report: Callable[[], object]) -> FrozenCBF:
     """The CBF with its manoeuvres, and with the gap that it keeps from obstacles."""
     assert cbf.system.body and cbf.policy
-    radius, dt = cbf.system.body.radius, cbf.tuning.dt
+    radius, dt, policy = cbf.system.body.radius, cbf.tuning.dt, cbf.policy
     cbf = dataclasses.replace(cbf, tuning=cbf.tuning.but(gap=_GAP_OF_RADIUS * radius))
     chooser = _Chooser(cbf, rng)
     x = chooser.system.region.sample(20 * _STATES, rng)
@@ -248,5 +248,5 @@ def with_repertoire(cbf: FrozenCBF, rng: np.random.Generator, report: Callable[[
     bulge = np.linalg.norm(np.diff(points, 2, 1), axis=2).max(initial=0.0) / 8
     gap = significant(max(_GAP_OF_RADIUS * radius, _GAP_OF_LENGTH * length, 3 * bulge))
     return dataclasses.replace(
-        cbf, tuning=cbf.tuning.but(gap=gap), policy=dataclasses.replace(cbf.policy, repertoire=known)
+        cbf, tuning=cbf.tuning.but(gap=gap), policy=dataclasses.replace(policy, repertoire=known)
     )

@@ -25,8 +25,8 @@ GOAL = 14.0 + 0j
 ARRIVAL_RADIUS, PEDESTRIAN_RADIUS = 0.5, 0.3
 TRACKING_RANGE = 6.0
 """Pedestrians are in the scene within this distance. At 4 m, a head-on walker can already be too close to avoid."""
-_MARGIN_DEVIATIONS = 3.0
-"""A tracked pedestrian is wider by so many standard deviations of the position's noise."""
+_MARGIN_DEVIATIONS = 6.0
+"""A tracked pedestrian is wider by so many standard deviations of the position's noise: half for the velocity's."""
 MAX_PEDESTRIANS = 100
 _SPEEDS, _MEETING_TIMES, _AIM_ERROR, _HEAD_START = (0.5, 1.5), (3.5, 8.0), 0.2, 3.0
 _START_ATTEMPTS = 10_000

@@ -86,6 +86,9 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
     clearance = significant(max(cbf.tuning.clearance, _model_error(cbf, seeds)))
     gap, allowance, rollouts = cbf.tuning.gap, cbf.tuning.allowance, 1 + len(cbf.policy.scenarios if cbf.policy else ())
     violated = 0
+    if cbf.system.is_opposed:
+        # The inequality has the worst errors in it, and a lower gain would turn those into a further margin.
+        cbf.tuning = cbf.tuning.but(alpha=significant(1 / cbf.tuning.dt))
     for attempt in range(_WIDENINGS + 1):
         margin = max(cbf.tuning.margin, 2 * clearance * 2**attempt)
         cbf.tuning = cbf.tuning.but(

@@ -302,7 +302,7 @@ class SafetyFilter:
         expected = self._check_shapes(states, controls)
         self._check_controls(controls)
         allowed = self.system.control_set.nearest(controls.reshape(-1, expected[-1]))
-        ends = np.hstack([states.reshape(-1, states.shape[-1]), allowed[:, self.system.lagging]])
+        ends = np.hstack([states.reshape(-1, states.shape[-1]), allowed[:, self.system.lagging]]).copy()
         self._core.check.model.cbfs[0].plant.hold(ends, allowed)
         return ends[:, : states.shape[-1]].reshape(states.shape)
 

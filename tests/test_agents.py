@@ -61,7 +61,7 @@ def test_the_scene_has_the_observed_tracks_that_are_in_range_in_the_worlds_frame
     px, py, psi, speed, _ = observation[6:].reshape(-1, 5).T
     turn, near = np.exp(1j * env.state[2]), np.hypot(px, py) <= 6
     positions, velocities = env.position + (px + 1j * py) * turn, speed * np.exp(1j * psi) * turn
-    expected = np.c_[positions.real, positions.imag, np.full(6, 0.6), velocities.real, velocities.imag][near]
+    expected = np.c_[positions.real, positions.imag, np.full(6, 0.9), velocities.real, velocities.imag][near]
     found = env.scene().table[0][:, [0, 1, 3, 4, 5]]
     np.testing.assert_allclose(found[found[:, 0].argsort()], expected[expected[:, 0].argsort()], atol=1e-4)
     assert env.model().system.name == "SkidSteer" and np.array_equal(env.telemetry().state, env.state)

@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 from safegym import Body, Control, Scene, State, System
 from safegym.codegen.jit import kernel
 from safegym.codegen.structs import Matrix
-from safegym.filters.gaps import Margins, spare
+from safegym.filters.gaps import NOTES, Margins, spare
 from safegym.systems import scene as scene_module
 from safegym.systems.obstacles import CLEAR, CONE, HIT, KIND, RADIUS, VELOCITY
 
@@ -308,7 +308,7 @@ def test_the_room_of_a_path_is_that_of_a_finely_sampled_one(seed, size, is_movin
         **growth,
     )  # fmt: skip
     table, remaining = Scene(centres, radii, velocities).table[0], 0.0 if comes_to_rest else math.inf
-    found = room_of(wanted, points, remaining, float(start), table, np.zeros((steps + 1, 2)))
+    found = room_of(wanted, points, remaining, float(start), table, np.zeros((steps + 1, NOTES)))
 
     times = np.linspace(0, steps * dt, 100 * steps + 1)
     times = np.r_[times, times[-1] + np.geomspace(1e-3, 1e3, 8000 * comes_to_rest)]

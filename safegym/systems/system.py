@@ -8,7 +8,7 @@ import sys
 import typing
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
 import numpy as np
 import pydantic
@@ -28,7 +28,7 @@ from safegym.systems.quantities import Range
 from safegym.systems.uncertainty import Errors, Uncertainty
 from safegym.systems.variables import Control, Named, State, position
 
-if typing.TYPE_CHECKING:
+if TYPE_CHECKING:
     from safegym.export.casadi import CasadiSystem
 
 _MAX_SUBSTEPS = 10_000

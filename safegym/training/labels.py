@@ -112,7 +112,8 @@ class BackupLabeller:
                 other.when[is_worse],
             )
         target = np.where(least < 0, least * np.exp(-_DELAY_REWARD * when / self.patience), least)
-        target -= _DOUBT * cbf.scale * -np.expm1(-SPAN * when / self.patience)
+        # An opponent that is stronger than the real errors already makes V rise.
+        target -= (0.0 if cbf.policy.opponent else _DOUBT) * cbf.scale * -np.expm1(-SPAN * when / self.patience)
         heading = (
             c
             - _STANDOFF * cbf.scale

@@ -81,14 +81,19 @@ def _steer_clear(cbf: CBF, rng: np.random.Generator) -> None:
             share, cbf.tuning = wider.backup_share, cbf.tuning.but(margin=margin)
 
 
+def _spare_rollouts(cbf: CBF) -> None:
+    """Steer to where V ends the check, if that is near. Otherwise the inequality's errors are margin enough."""
+    certain = cbf.tuning.certain
+    cbf.tuning = cbf.tuning.but(
+        margin=significant(certain + cbf.tuning.margin) if certain <= _WIDE * cbf.scale else 0.0
+    )
+
+
 def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, report: Callable[[], object]) -> ClosedLoop:
     """Set the level at which V vouches for a state, and widen the filter's margins until its test holds."""
     clearance = significant(max(cbf.tuning.clearance, _model_error(cbf, seeds)))
     gap, allowance, rollouts = cbf.tuning.gap, cbf.tuning.allowance, 1 + len(cbf.policy.scenarios if cbf.policy else ())
     violated = 0
-    if cbf.system.is_opposed:
-        # The inequality has the worst errors in it, and a lower gain would turn those into a further margin.
-        cbf.tuning = cbf.tuning.but(alpha=significant(1 / cbf.tuning.dt))
     for attempt in range(_WIDENINGS + 1):
         margin = max(cbf.tuning.margin, 2 * clearance * 2**attempt)
         cbf.tuning = cbf.tuning.but(
@@ -102,6 +107,8 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
         else:
             cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
         report()
+        if cbf.system.is_opposed and not attempt:
+            _spare_rollouts(cbf)
         # Under errors the backup acts often whatever the margin is, and a wider one only keeps the plant further off.
         if not (cbf.system.body or cbf.system.errors.are_bounded):
             _steer_clear(cbf, rng)

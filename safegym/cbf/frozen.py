@@ -11,6 +11,8 @@ from safegym.cbf.tuning import Tuning
 from safegym.codegen.programs import Program
 from safegym.systems.system import System
 
+_FEW_SCENARIOS = 3
+
 
 class Layer(NamedTuple):
     weight: Singles
@@ -45,6 +47,11 @@ class Policy:
     def can_rest(self) -> bool:
         """Whether there is a terminal set. An opponent never lets a plant rest."""
         return self.rest is not None and not self.opponent
+
+    @property
+    def is_well_opposed(self) -> bool:
+        """Whether the opponent finds nearly all that errors can do. Its allowance then does the work of V's margins."""
+        return bool(self.opponent) and len(self.scenarios) <= _FEW_SCENARIOS
 
     def arrays(self) -> dict[str, Singles]:
         return named_arrays("policy", self.layers) | named_arrays("opponent", self.opponent)

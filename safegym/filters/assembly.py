@@ -98,11 +98,15 @@ def _attempts(
     weaker = backups if damped and not system.errors.are_bounded else under(tuning.for_proposals())
     strongest = dataclasses.replace(usual, reserve=0.0)
     rescues = [attempt(RESCUE, Plan(strongest, 0, _RESCUE_SHARE, True))]
+    last_hopes = []
     if system.errors.are_bounded:
-        # The last check vouched for the true state, though noise may now show a worse one. Only the opponent knows
-        # which way is better, so the scenarios have no say.
-        hopeful = dataclasses.replace(strongest, bounds=opponents.with_benefit_of_doubt(system, dt))
-        rescues.append(Attempt(RESCUE, (Plan(hopeful, 0, _RESCUE_SHARE, True),), nothing))
+        # The last check vouched for the true state, though noise may now show a worse one.
+        hopeful = Plan(
+            dataclasses.replace(strongest, bounds=opponents.with_benefit_of_doubt(system, dt)), 0, _RESCUE_SHARE, True
+        )
+        rescues.append(attempt(RESCUE, hopeful))
+        # Only the opponent knows which way is better, so a scenario can refuse that wrongly.
+        last_hopes.append(Attempt(RESCUE, (hopeful,), nothing))
     # Far outside the admitted set a backup has learned little, and one vertex throughout may do better.
     throughout = Plan(usual, steps, _RESCUE_SHARE, True)
     return (
@@ -111,6 +115,7 @@ def _attempts(
         *(attempt(FALLBACK, Plan(backup, 0, 1.0, False)) for backup in dict.fromkeys(backups + weaker)),
         *rescues,
         *pushes(system, usual, scenarios, RESCUE, _RESCUE_SHARE),
+        *last_hopes,
         *(attempt(RESCUE, throughout, vertex) for vertex in system.control_set.spread_vertices(PUSHES)),
     )
 

@@ -113,7 +113,7 @@ class BackupLabeller:
             )
         target = np.where(least < 0, least * np.exp(-_DELAY_REWARD * when / self.patience), least)
         # An opponent that is stronger than the real errors already makes V rise.
-        target -= (0.0 if cbf.policy.opponent else _DOUBT) * cbf.scale * -np.expm1(-SPAN * when / self.patience)
+        target -= (0.0 if cbf.policy.is_well_opposed else _DOUBT) * cbf.scale * -np.expm1(-SPAN * when / self.patience)
         heading = (
             c
             - _STANDOFF * cbf.scale

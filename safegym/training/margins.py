@@ -93,11 +93,10 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
     """Set the level at which V vouches for a state, and widen the filter's margins until its test holds."""
     clearance = significant(max(cbf.tuning.clearance, _model_error(cbf, seeds)))
     gap, allowance, rollouts = cbf.tuning.gap, cbf.tuning.allowance, 1 + len(cbf.policy.scenarios if cbf.policy else ())
-    violated = 0
     for attempt in range(_WIDENINGS + 1):
         margin = max(cbf.tuning.margin, 2 * clearance * 2**attempt)
         cbf.tuning = cbf.tuning.but(
-            clearance=clearance * 2**attempt, margin=margin, allowance=significant(allowance * (1 + violated / 2))
+            clearance=clearance * 2**attempt, margin=margin, allowance=significant(allowance * (1 + attempt / 2))
         )
         if cbf.system.body:
             # No V vouches for a scene, and V's margin cannot be judged by how often the backup acts in one.
@@ -107,10 +106,10 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
         else:
             cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
         report()
-        if cbf.system.is_opposed and not attempt:
-            _spare_rollouts(cbf)
-        # Under errors the backup acts often whatever the margin is, and a wider one only keeps the plant further off.
-        if not (cbf.system.body or cbf.system.errors.are_bounded):
+        if cbf.policy and cbf.policy.is_well_opposed:
+            if not attempt:
+                _spare_rollouts(cbf)
+        elif not cbf.system.body:
             _steer_clear(cbf, rng)
         is_last = attempt == _WIDENINGS
         result = stress(SafetyFilter(cbf), episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report)
@@ -120,7 +119,6 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
             result = stress(
                 SafetyFilter(cbf), repeats * episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report
             )
-        violated += any(result.violations.values())
         if result.holds or is_last or not result.episodes:
             break
     cbf.tuning = cbf.tuning.but(holds=result.holds)

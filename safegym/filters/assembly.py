@@ -143,9 +143,11 @@ def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, ve
         quaternion=np.array(system.region.quaternion, np.int64),
         memory=memory.layout(system, dt),
         is_watched=True,
+        doubts_fallbacks=any(cbf.policy and cbf.policy.opponent and not cbf.policy.is_well_opposed for cbf in used),
     )
 
 
 def rollout_check(cbf: FrozenCBF, tuning: Tuning | None = None) -> Filter:
-    """A CBF's own filter with V vouching for nothing: it admits the states that its backup truly keeps safe."""
-    return assemble([cbf], [(tuning or cbf.tuning).but(certain=NEVER)], cbf.tuning.dt, True)
+    """A CBF's own filter with no say for V: it admits the states that its backup truly keeps safe."""
+    core = assemble([cbf], [(tuning or cbf.tuning).but(certain=NEVER)], cbf.tuning.dt, True)
+    return dataclasses.replace(core, doubts_fallbacks=False)

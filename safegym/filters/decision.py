@@ -34,6 +34,8 @@ class Filter(Struct):
     quaternion: Indices
     memory: Layout
     is_watched: bool
+    doubts_fallbacks: bool
+    """Whether a state needs a proposal's room to be admitted, since the check misses much of what errors can do."""
 
 
 class Workspace(Struct):
@@ -151,7 +153,7 @@ def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outco
     for row in range(len(outcomes)):
         waiting[row], outcomes[row, 0], work.least_loss[row] = row, UNSAFE, np.inf
     # Errors are only sampled. Where V is negative, the backup must win back room first.
-    is_wary = len(core.attempts[0].plans) > 1
+    is_wary, last_doubted = len(core.attempts[0].plans) > 1, FALLBACK if core.doubts_fallbacks else REVISION
     for attempt in core.attempts:
         if not len(waiting) or (controls.shape[1] == 0 and attempt.kind != FALLBACK):
             continue
@@ -160,8 +162,8 @@ def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outco
         for row in waiting:
             copy(controls[row] if attempt.kind <= REVISION else attempt.vertex, trials.held[row])
             trials.budget[row] = work.least_loss[row] if attempt.kind == RESCUE else 0.0
-            trials.room[row] = work.room[row] if attempt.kind <= REVISION else -np.inf
-            if is_wary and trials.room[row] > 0:
+            trials.room[row] = work.room[row] if attempt.kind <= last_doubted else -np.inf
+            if is_wary and attempt.kind <= REVISION and trials.room[row] > 0:
                 trials.room[row] = np.inf
         copy(waiting, work.trying)
         count = len(waiting)
@@ -222,7 +224,7 @@ def propose(
         if not _is_valid(core.quaternion, states[row], wanted[row]):
             return False
     _set_starts(core, work, states, memory, has_controls and core.is_watched)
-    needed = work.every[: len(states) if has_controls or len(core.attempts) == 0 else 0]
+    needed = work.every[: len(states) if has_controls or len(core.attempts) == 0 or core.doubts_fallbacks else 0]
     place(work.trials.rollouts, needed, members)
     update(core.check.model, work.trials.rollouts, needed, members, False, LIE)
     for row in range(len(states)):

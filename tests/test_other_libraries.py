@@ -9,7 +9,6 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
-from stable_baselines3.common.monitor import load_results
 
 import safegym
 from safegym.sb3 import SafetyLogger
@@ -97,7 +96,7 @@ def test_the_callback_agrees_with_a_monitor_around_the_wrapper(tmp_path):
     callback = SafetyLogger(window=3)
     PPO("MlpPolicy", envs, n_steps=256, n_epochs=1, seed=0).learn(256, callback)
     envs.close()
-    episodes = load_results(str(tmp_path))
+    episodes = np.genfromtxt(tmp_path / "0.monitor.csv", delimiter=",", skip_header=1, names=True)
     assert callback.figures["total_cost"] == episodes["episode_cost"].sum() == 0
     assert callback.figures["total_interventions"] == episodes["episode_interventions"].sum() > 0
     assert callback.figures["ep_interventions_mean"] == pytest.approx(episodes["episode_interventions"][-3:].mean())

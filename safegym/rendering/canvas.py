@@ -78,7 +78,7 @@ class Canvas:
         if len(path) < 2:
             return
         if width <= 1:
-            pygame.draw.aalines(self.surface, color, False, path.tolist())
+            self._strand(path, color)
             return
         padded = np.concatenate([path[:1], path, path[-1:]])
         along = padded[2:] - padded[:-2]
@@ -86,7 +86,14 @@ class Canvas:
         strands = int(1.5 * width)
         for strand in range(strands):
             offset = (width - 1) * (strand / (strands - 1) - 0.5)
-            pygame.draw.aalines(self.surface, color, False, (path + offset * across).tolist())
+            self._strand(path + offset * across, color)
+
+    def _strand(self, path: Floats, color: Color) -> None:
+        # Given only two points, aalines reads a third from beyond its memory, and frames then differ from run to run.
+        if len(path) == 2:
+            pygame.draw.aaline(self.surface, color, *path.tolist())
+        else:
+            pygame.draw.aalines(self.surface, color, False, path.tolist())
 
     def rod(self, start: ArrayLike, end: ArrayLike, color: Color, width: float) -> None:
         """A thick line with round ends."""

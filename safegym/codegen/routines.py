@@ -63,6 +63,12 @@ class SharedTable(Table):
         )
         return [self._emitter.splat(self._emitter.builder.load(cell)) for cell in cells]
 
+    def pick(self, column: Value) -> Value:
+        """For each row, the entry in its own column, which must exist."""
+        builder = self._emitter.builder
+        cells = (builder.gep(self._rows[0], [builder.fptosi(at, INTEGER)]) for at in self._emitter.scalars(column))
+        return self._emitter.vector([builder.load(cell) for cell in cells])
+
 
 Routine = Callable[..., None]
 """``routine(functions, *arguments)``, each argument annotated as a kind of `Table` or a float `Value`.

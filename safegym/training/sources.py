@@ -21,7 +21,7 @@ def runs_code(name: str) -> bool:
 _sources_run: dict[Path, bytes] = {}
 
 
-def _module_in(path: Path) -> ModuleType:
+def module_in(path: Path) -> ModuleType:
     """The file as a module. It runs again after an edit, since a cluster's workers outlive a sweep."""
     source, taken = path.read_bytes(), sys.modules.get(path.stem)
     name = path.stem if taken is None or getattr(taken, "__file__", None) == str(path) else f"_user_{path.stem}"
@@ -45,7 +45,7 @@ def _class_in_file(file: str, name: str) -> type[System]:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise ValueError(f"{file}: no such file")
-    module = _module_in(path)
+    module = module_in(path)
     systems = {
         key: value
         for key, value in vars(module).items()

@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from safegym.systems.system import System
     from safegym.systems.uncertainty import Uncertainty
     from safegym.systems.variables import Control, State
+    from safegym.training.barrier import Barrier
     from safegym.training.trainer import VertexCBFTrainer
 
 __all__ = [
     "CBF",
+    "Barrier",
     "Body",
     "CBFLayer",
     "CBFSafetyWrapper",
@@ -58,6 +60,7 @@ __all__ = [
 
 # Loaded on first use: torch, numba and SymPy take seconds to import.
 _HOMES = {
+    "Barrier": "training.barrier",
     "Body": "systems.body",
     "CBF": "cbf.network",
     "CBFLayer": "filters.layer",

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from safegym.arrays import Floats
-from safegym.cbf import sines
-from safegym.cbf.frozen import AnyCBF
+from safegym.cbf import formulas, sines
+from safegym.cbf.formulas import Formula
+from safegym.cbf.frozen import AnyCBF, Layer
 from safegym.cbf.inputs import lie as lie_and_gradient
 from safegym.cbf.inputs import lie_source
 from safegym.cbf.sines import Network, Signals
@@ -15,7 +16,7 @@ from safegym.codegen import routines
 from safegym.codegen.emitter import Value
 from safegym.codegen.jit import call, copy, inner, kernel
 from safegym.codegen.programs import Program
-from safegym.codegen.routines import SingleTable, Table
+from safegym.codegen.routines import SharedTable, SingleTable, Table
 from safegym.codegen.structs import Indices, Matrix, Struct, Vector
 from safegym.codegen.threads import over_rows
 from safegym.systems.equations import Equations
@@ -25,17 +26,19 @@ _CHUNK = 256
 
 
 class Barrier(Struct):
-    """V = c − scale·softplus(network(features)). The three routines hold all that is particular to the system."""
+    """V = c − scale·softplus(network(features)), or a `Formula`. The routines hold all that is particular to it."""
 
     network: Network
     scale: float
     beta: float
     encode: int
-    """Writes the features."""
+    """Writes the features. It is 0 for a formula, whose network is never run."""
     finish: int
     """Writes V and c, given the network's output."""
     differentiate: int
     """Writes L_fV and L_gV in the worst case, given its slopes too."""
+    table: Matrix
+    """A formula's grid, as one row."""
 
 
 class Evaluation(Struct):
@@ -63,13 +66,23 @@ def encoder(inputs: Program) -> int:
 
 @functools.lru_cache(maxsize=64)
 def _routines(equations: Equations, inputs: Program) -> tuple[int, int]:
-    def finish(plant: Any, states: Table, z: Table, value: Table, c: Table, scale: Value, beta: Value) -> None:
+    def finish(
+        plant: Any, states: Table, z: Table, value: Table, c: Table, scale: Value, beta: Value, _: SharedTable
+    ) -> None:
         constraint = plant.constraint(states.read(inputs.states))
         value.write(constraint - scale * plant.logaddexp(beta * z.read(1)[0], 0.0) / beta)
         c.write(constraint)
 
     def differentiate(
-        plant: Any, states: Table, z: Table, slopes: SingleTable, lie: Table, costate: Table, scale: Value, beta: Value
+        plant: Any,
+        states: Table,
+        z: Table,
+        slopes: SingleTable,
+        lie: Table,
+        costate: Table,
+        scale: Value,
+        beta: Value,
+        _: SharedTable,
     ) -> None:
         gain = scale / (1 + plant.exp(-beta * z.read(1)[0]))
         given = [gain * slope for slope in slopes.read(len(inputs.results))]
@@ -92,22 +105,59 @@ def _routines(equations: Equations, inputs: Program) -> tuple[int, int]:
     )
 
 
+def _formula_routines(formula: Formula, size: int) -> tuple[int, int]:
+    """They take the same arguments as a network's."""
+
+    def finish(
+        plant: Any, states: Table, z: Table, value: Table, c: Table, scale: Value, beta: Value, table: SharedTable
+    ) -> None:
+        x = states.read(size)
+        value.write(formula.sloped(plant, x, table.pick)[0])
+        c.write(plant.constraint(x))
+
+    def differentiate(
+        plant: Any,
+        states: Table,
+        z: Table,
+        slopes: SingleTable,
+        lie: Table,
+        costate: Table,
+        scale: Value,
+        beta: Value,
+        table: SharedTable,
+    ) -> None:
+        _, *gradient = formula.sloped(plant, x := states.read(size), table.pick)
+        drift, *gains = formulas.lie(plant, x, gradient)
+        costate.write(*gradient)
+        lie.write(*gains, drift)
+
+    return (
+        routines.address("finish" + formula.key, lambda: (formula.source, finish)),
+        routines.address("differentiate" + formula.key, lambda: (formula.source, differentiate)),
+    )
+
+
 def compile_barrier(source: AnyCBF) -> Barrier:
     """It takes states of the extended system."""
-    cbf = source.frozen()
-    addresses = encoder(cbf.inputs), *_routines(cbf.system.extended.equations, cbf.inputs)
-    return Barrier(sines.compile_network(cbf.layers), cbf.scale, cbf.beta, *addresses)
+    cbf, table = source.frozen(), np.empty((1, 0))
+    if formula := cbf.formula:
+        layers: tuple[Layer, ...] = (Layer(np.zeros((1, 1), np.float32), np.zeros(1, np.float32)),) * 2
+        addresses = 0, *_formula_routines(formula, cbf.inputs.states)
+        table = formula.grid.values[None] if formula.grid else table
+    else:
+        layers, addresses = cbf.layers, (encoder(cbf.inputs), *_routines(cbf.system.extended.equations, cbf.inputs))
+    return Barrier(sines.compile_network(layers), cbf.scale, cbf.beta, *addresses, table)
 
 
 @inner
 def evaluate(barrier: Barrier, states: Matrix, rows: Indices, out: Evaluation, with_lie: bool) -> None:
-    signals = out.signals
-    call(barrier.encode, rows, (states, signals.features))
-    sines.run(barrier.network, signals, rows, with_lie)
-    call(barrier.finish, rows, (states, signals.outputs, out.value, out.c, barrier.scale, barrier.beta))
+    signals, settings = out.signals, (barrier.scale, barrier.beta, barrier.table)
+    if barrier.encode:
+        call(barrier.encode, rows, (states, signals.features))
+        sines.run(barrier.network, signals, rows, with_lie)
+    call(barrier.finish, rows, (states, signals.outputs, out.value, out.c, *settings))
     if with_lie:
-        tables = states, signals.outputs, signals.slopes, out.lie, out.costate
-        call(barrier.differentiate, rows, (*tables, barrier.scale, barrier.beta))
+        call(barrier.differentiate, rows, (states, signals.outputs, signals.slopes, out.lie, out.costate, *settings))
 
 
 def new_evaluation(networks: list[Network], rows: int, states: int, controls: int) -> Evaluation:

@@ -1,17 +1,20 @@
 """A CBF as plain data. Loading and filtering need nothing more, so they never wait for torch to be imported."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from safegym.arrays import Singles
+from safegym.cbf.formulas import Formula
 from safegym.cbf.repertoire import Repertoire
 from safegym.cbf.rest import Rest
-from safegym.cbf.tuning import Tuning
+from safegym.cbf.tuning import NEVER, Tuning
 from safegym.codegen.programs import Program
 from safegym.systems.system import System
 
 _FEW_SCENARIOS = 3
+_PLAIN_HORIZON = 8
+"""In the plant's time scales. With no backup to follow, a horizon only paces the agents of a test."""
 
 
 class Layer(NamedTuple):
@@ -59,7 +62,7 @@ class Policy:
 
 @dataclass(frozen=True, eq=False)
 class FrozenCBF:
-    """A copy of everything that a `CBF` holds."""
+    """A copy of everything that a `CBF` or a `Barrier` holds."""
 
     system: System
     inputs: Program
@@ -70,6 +73,19 @@ class FrozenCBF:
     recipe: dict[str, Any]
     policy: Policy | None = None
     """Without one, the backup is V's best vertex."""
+    formula: Formula | None = None
+    """V, if it is given and not learned. There are then no layers."""
+
+    @classmethod
+    def of_formula(cls, system: System, formula: Formula, scale: float, alpha: float, dt: float) -> Self:
+        horizon, nothing = _PLAIN_HORIZON * max(system.time_scale, dt), Program.of([0], system.extended.equations.x)
+        tuning = Tuning(dt=dt, horizon=horizon, reserve=0, alpha=1, margin=0, clearance=0, certain=NEVER)
+        return cls(system, nothing, (), scale, 1.0, tuning.but(alpha=alpha), {}, None, formula)
+
+    def backed_by(self, lender: "FrozenCBF") -> Self:
+        """This V for the QP, and the lender's backup and margins for the check, which no V then ends."""
+        tuning = lender.tuning.but(alpha=self.tuning.alpha, margin=self.tuning.margin, certain=NEVER)
+        return replace(self, tuning=tuning, recipe=lender.recipe, policy=lender.policy)
 
     def arrays(self) -> dict[str, Singles]:
         """The weights under their names in the torch module and in the file."""
@@ -81,7 +97,7 @@ class FrozenCBF:
 
 @runtime_checkable
 class AnyCBF(Protocol):
-    """A `CBF` or a `FrozenCBF`."""
+    """A `CBF`, a `Barrier` or a `FrozenCBF`."""
 
     @property
     def system(self) -> System: ...
@@ -90,3 +106,10 @@ class AnyCBF(Protocol):
     def tuning(self) -> Tuning: ...
 
     def frozen(self) -> FrozenCBF: ...
+
+
+@runtime_checkable
+class Unbacked(Protocol):
+    """A `Barrier`, which finds its backup policy only when a check needs one."""
+
+    def backed(self, dt: float | None = None, others: Sequence[FrozenCBF] = ()) -> FrozenCBF: ...

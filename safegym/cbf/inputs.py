@@ -24,7 +24,7 @@ def _bounded(value: sympy.Expr) -> sympy.Expr:
     return primitives.select(size - 1, primitives.select(value, 1, -1) * (2 - 1 / math.maximum(size, 1.0)), value)
 
 
-def _along(expression: sympy.Expr, x: Sequence[sympy.Symbol], field: Sequence[sympy.Expr]) -> sympy.Expr:
+def along(expression: sympy.Expr, x: Sequence[sympy.Symbol], field: Sequence[sympy.Expr]) -> sympy.Expr:
     """The Lie derivative."""
     return sum((expression.diff(v) * rate for v, rate in zip(x, field, strict=True) if rate != 0), sympy.S.Zero)
 
@@ -51,7 +51,7 @@ def features(system: System, mirrored: bool) -> list[sympy.Expr]:
     # V turns on how fast the states in c move, and on how the controls change that. Where these are nonlinear,
     # as a world-frame velocity is in body-frame states, the network is spared learning them.
     speeds = [equations.f[i] for i in equations.relevant if equations.c.has(x[i]) or i in system.region.position]
-    motions = speeds + [_along(speed, x, column) for speed in speeds for column in zip(*equations.g, strict=True)]
+    motions = speeds + [along(speed, x, column) for speed in speeds for column in zip(*equations.g, strict=True)]
     folded = mirrors.folded(system, features + motions) if mirrored else features + motions
     motions = [motion for motion in folded[len(features) :] if motion is not None]
     features = [plain if signed is None else signed for plain, signed in zip(features, folded, strict=False)]

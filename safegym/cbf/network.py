@@ -57,6 +57,8 @@ class CBF(nn.Module):
 
     @classmethod
     def thawed(cls, frozen: FrozenCBF) -> Self:
+        if frozen.formula:
+            raise TypeError("a hand-written barrier has no network; CBFLayer and SafetyFilter take it as it is")
         cbf = cls(
             frozen.system,
             hidden_widths(frozen.layers),

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safegym.arrays import Floats
 from safegym.cbf import barriers, opponents
 from safegym.cbf.backups import LIE, LOWEST, Backup, Certificate, Model, Rollouts, advance, begin, new_rollouts
+from safegym.cbf.frozen import FrozenCBF
 from safegym.cbf.network import CBF
 from safegym.codegen import executors, integrator
 from safegym.codegen.integrator import Stepping
@@ -149,11 +151,16 @@ def stays_safe(cbf: CBF, starts: Tensor, stepping: Stepping, horizon: float, res
     return torch.cat([roll_out(cbf, part, stepping, steps, reserve, 0.0).clearances[:, -1] > 0 for part in parts])
 
 
-def values(cbf: CBF, states: Tensor) -> Tensor:
+def values(cbf: CBF | FrozenCBF, states: Tensor) -> Tensor:
     """V without gradients, by the fastest route for the device."""
-    if states.device.type == "cpu":
+    if states.device.type == "cpu" or isinstance(cbf, FrozenCBF):
         return torch.from_numpy(
             barriers.value(barriers.compile_barrier(cbf), cbf.system.extend(states).double().contiguous().numpy())
         ).float()
     with torch.no_grad():
         return torch.cat([cbf(part) for part in states.split(2**18)])
+
+
+def as_states(cbf: CBF | FrozenCBF, x: Floats) -> Tensor:
+    """In the type and on the device of the CBF's weights."""
+    return next(cbf.parameters()).new_tensor(x) if isinstance(cbf, CBF) else torch.tensor(x, dtype=torch.float32)

@@ -232,7 +232,8 @@ def _resolve(source: CBFSource, system: System | None, any_constraint: bool) -> 
     if isinstance(source, str | os.PathLike):
         source = read(source, system=system, any_constraint=any_constraint)
     if not isinstance(source, AnyCBF):
-        raise TypeError(f"cbf must be a CBF, a built-in system's name or a file's path; got {type(source).__name__}")
+        given = f"the class {source.__name__}, not an instance" if isinstance(source, type) else type(source).__name__
+        raise TypeError(f"cbf must be a CBF, a Barrier, a built-in system's name or a file's path; got {given}")
     if system is not None:
         (identity.require_same_dynamics if any_constraint else identity.require_same)(source.system, system)
     return source

@@ -11,6 +11,8 @@ import numpy as np
 
 from safegym.agents.hostile import Adversary, RandomAgent
 from safegym.agents.mpc import MPCAgent
+from safegym.cbf.storage import CBFSource
+from safegym.commands import loading
 from safegym.envs.navigating import NavigationEnv
 from safegym.envs.pedestrians import PedestrianEnv
 from safegym.envs.single import SystemEnv
@@ -46,7 +48,7 @@ def make_env(name: str, overrides: Sequence[str] = (), seconds: float | None = N
     )
 
 
-def make_agent(kind: str, env: gym.Env[Any, Any], seed: int, cbf: str | None) -> Callable[[], Any]:
+def make_agent(kind: str, env: gym.Env[Any, Any], seed: int, cbf: CBFSource | None) -> Callable[[], Any]:
     """A function that gives the next action. The adversary works against `cbf`, or the shipped one."""
     plant: Any = env.unwrapped
     if kind == "mpc":
@@ -116,13 +118,14 @@ def run(
     seconds: float | None = None,
 ) -> list[Run]:
     """Run the agent once for each entry of `filtered`, from the same starts, and return the totals."""
+    envs = [make_env(name, overrides, seconds) for _ in filtered]
+    plant: Any = envs[-1].unwrapped
+    source = loading.barrier_in_file(cbf, plant.system) if cbf and loading.names_code(cbf) else cbf
     runs = []
-    for with_filter in filtered:
-        env = make_env(name, overrides, seconds)
-        env = CBFSafetyWrapper(env, cbf) if with_filter else env
-        runs.append(Run(env, make_agent(agent, env, seed, cbf), episodes))
+    for env, with_filter in zip(envs, filtered, strict=True):
+        env = CBFSafetyWrapper(env, source) if with_filter else env
+        runs.append(Run(env, make_agent(agent, env, seed, source), episodes))
 
-    plant: Any = env.unwrapped
     # The seed draws the obstacles too, so each run must reject the same episodes.
     has_obstacles = plant.scene() is not None
     for member in runs if has_obstacles else ():

@@ -1,12 +1,13 @@
 """``safegym evaluate``."""
 
 import argparse
+import dataclasses
 import json
 
 from safegym.commands import loading
 from safegym.commands.arguments import FAILED, count, whole
 
-SUMMARY = "measure a CBF on fresh samples and in closed loop"
+SUMMARY = "measure a CBF or a hand-written barrier on fresh samples and in closed loop"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import numpy as np
 
-    from safegym.evaluation import closed_loop, report
+    from safegym.evaluation import audit, closed_loop, report
     from safegym.filters.safety import SafetyFilter
     from safegym.training import config, grid
 
@@ -30,5 +31,7 @@ def run(args: argparse.Namespace) -> int:
     truth = grid.true_set(cbf.system, cbf.tuning.horizon)
     loop = closed_loop.stress(SafetyFilter(cbf, force=True), args.episodes, rng)
     metrics = report.measure(cbf, rng, truth, loop, args.samples)
+    if (frozen := cbf.frozen()).formula:
+        metrics["barrier"] = dataclasses.asdict(audit.audit(frozen, args.episodes, rng))
     print(json.dumps(metrics, indent=2) if args.json else report.summary(metrics))
     return 0 if loop.holds or cbf.recipe.get("maximal") else FAILED

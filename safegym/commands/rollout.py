@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--agent", choices=("random", "adversary", "mpc"), default="random")
     add("--no-filter", action="store_true")
     add("--compare", action="store_true", help="run unfiltered and filtered, side by side")
-    add("--cbf", help="a CBF file or a run's folder; by default the shipped one")
+    add("--cbf", help="a CBF file, a run's folder or file.py:Barrier; by default the shipped one")
     add("--video", type=Path, help="an .mp4 or .gif file to write")
     add("--episodes", type=count, default=1)
     add("--seconds", type=float, help="the length of an episode; by default the env's time limit")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from safegym.arrays import Floats
 from safegym.cbf import barriers
-from safegym.cbf.network import CBF
+from safegym.cbf.frozen import AnyCBF
 from safegym.systems import registry
 from safegym.systems.system import System
 
@@ -59,7 +59,7 @@ def closed_form(system: System) -> SafeSet | None:
     return None
 
 
-def iou(cbf: CBF, truth: SafeSet, samples: int = 400_000) -> float:
+def iou(cbf: AnyCBF, truth: SafeSet, samples: int = 400_000) -> float:
     """The intersection over union of {V > 0} and the true set."""
     x = cbf.system.region.spread(samples)
     predicted, true = barriers.value(barriers.compile_barrier(cbf), cbf.system.extend(x)) > 0, truth(x)

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from safegym.cbf.frozen import FrozenCBF
 from safegym.cbf.network import CBF
-from safegym.cbf.rollouts import values
+from safegym.cbf.rollouts import as_states, values
 from safegym.evaluation.ground_truth import SafeSet
 from safegym.evaluation.settings import Plot
 from safegym.evaluation.validation import is_kept_safe
@@ -43,7 +43,9 @@ def slice_axes(system: System, plot: Plot) -> tuple[int, int]:
     return order[0], order[min(1, len(order) - 1)]
 
 
-def draw_slice(axes: Axes, cbf: CBF, plot: Plot | None = None, truth: SafeSet | None = None, side: int = 120) -> Any:
+def draw_slice(
+    axes: Axes, cbf: CBF | FrozenCBF, plot: Plot | None = None, truth: SafeSet | None = None, side: int = 120
+) -> Any:
     """Draw V over two states, and return its image for a colour bar. By default it is the recipe's slice."""
     system, region = cbf.system, cbf.system.region
     plot = plot or Plot(**cbf.recipe.get("plot", {}))
@@ -53,7 +55,7 @@ def draw_slice(axes: Axes, cbf: CBF, plot: Plot | None = None, truth: SafeSet | 
     grid = np.meshgrid(*(np.linspace(region.low[i], region.high[i], side) for i in (across, up)))
     x = np.tile(fixed, (side * side, 1))
     x[:, up], x[:, across] = grid[1].ravel(), grid[0].ravel()
-    states = torch.tensor(region.normalised(x), dtype=torch.float32, device=next(cbf.parameters()).device)
+    states = as_states(cbf, region.normalised(x))
 
     value, validated = values(cbf, states).cpu().numpy(), is_kept_safe(cbf, states).cpu().numpy()
     top = max(value.max(), 0.1 * cbf.scale)
@@ -83,7 +85,7 @@ def _save(figure: Figure, path: Path, dpi: int = 120) -> None:
         figure.savefig(scratch, dpi=dpi)
 
 
-def save_slice(path: Path, cbf: CBF, plot: Plot | None = None, truth: SafeSet | None = None) -> None:
+def save_slice(path: Path, cbf: CBF | FrozenCBF, plot: Plot | None = None, truth: SafeSet | None = None) -> None:
     figure = Figure((6.4, 5.6), layout="constrained")
     figure.colorbar(draw_slice(figure.subplots(), cbf, plot, truth), label="V")
     _add_legend(figure, truth is not None, 2)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from safegym.cbf.frozen import FrozenCBF
 from safegym.cbf.network import CBF
 from safegym.evaluation.closed_loop import ClosedLoop
 from safegym.evaluation.ground_truth import SafeSet, iou
@@ -12,7 +13,7 @@ from safegym.evaluation.validation import CONFIDENCE, validate
 
 
 def measure(
-    cbf: CBF,
+    cbf: CBF | FrozenCBF,
     rng: np.random.Generator,
     truth: SafeSet | None,
     closed_loop: ClosedLoop | None,
@@ -39,6 +40,12 @@ def summary(metrics: dict[str, Any]) -> str:
     ]
     if "iou" in metrics:
         lines.append(f"IoU with the truth {metrics['iou']:.2%}")
+    if alone := metrics.get("barrier"):
+        lines += [
+            f"of the states with h > 0, {alone['outside_constraint']:.2%} violate the constraint, and at "
+            f"{alone['infeasible']:.2%} no control meets the inequality",
+            f"the plain QP had {alone['violations']} violations in {alone['episodes']} hostile episodes",
+        ]
     if loop := metrics.get("closed_loop"):
         verdict = "holds" if loop["holds"] else "DOES NOT HOLD"
         lines.append(

@@ -7,8 +7,9 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from safegym.cbf.frozen import FrozenCBF
 from safegym.cbf.network import CBF
-from safegym.cbf.rollouts import stays_safe, values
+from safegym.cbf.rollouts import as_states, stays_safe, values
 from safegym.cbf.tuning import Tuning
 from safegym.codegen.integrator import Stepping
 from safegym.evaluation.settings import Validation
@@ -35,15 +36,15 @@ class Metrics:
     """From states with V > 0."""
 
 
-def protocol(cbf: CBF) -> tuple[Stepping, float, int]:
+def protocol(cbf: CBF | FrozenCBF) -> tuple[Stepping, float, int]:
     """The Euler step, the horizon and the number of rollouts in the CBF's recipe."""
     stated = Validation(**cbf.recipe.get("validation", {}))
     return Stepping(stated.step or cbf.tuning.dt / 4), stated.horizon or cbf.tuning.horizon, stated.samples
 
 
-def is_kept_safe(cbf: CBF, x: Tensor, tuning: Tuning | None = None) -> Tensor:
+def is_kept_safe(cbf: CBF | FrozenCBF, x: Tensor, tuning: Tuning | None = None) -> Tensor:
     """Whether c stays positive from each state: under the paper's policy for a maximal CBF, else under the filter's."""
-    if cbf.recipe.get("maximal"):
+    if isinstance(cbf, CBF) and cbf.recipe.get("maximal"):
         return stays_safe(cbf, x, *protocol(cbf)[:2])
     states = cbf.system.extend(x).cpu().double().contiguous().numpy()
     return torch.from_numpy(
@@ -56,14 +57,13 @@ def rate_bound(failures: int, trials: int, confidence: float = CONFIDENCE) -> fl
     return 1.0 if failures >= trials else float(scipy.special.betaincinv(failures + 1, trials - failures, confidence))
 
 
-def validate(cbf: CBF, rng: np.random.Generator, samples: int | None = None) -> Metrics:
+def validate(cbf: CBF | FrozenCBF, rng: np.random.Generator, samples: int | None = None) -> Metrics:
     """Roll out `samples` predicted-safe and a quarter as many predicted-unsafe states."""
     samples = samples or protocol(cbf)[2]
-    weights = next(cbf.parameters())
-    safe = unsafe = weights.new_empty(0, len(cbf.system.states))
+    safe = unsafe = as_states(cbf, np.empty((0, len(cbf.system.states))))
     drawn = inside = 0
     while not drawn or (len(safe) < samples and drawn < _MOST_SAMPLES):
-        x = weights.new_tensor(cbf.system.region.sample(_VOLUME_SAMPLES, rng))
+        x = as_states(cbf, cbf.system.region.sample(_VOLUME_SAMPLES, rng))
         predicted = values(cbf, x) > 0
         drawn, inside = drawn + len(x), inside + int(predicted.sum())
         safe, unsafe = torch.cat([safe, x[predicted]])[:samples], torch.cat([unsafe, x[~predicted]])[: -(-samples // 4)]

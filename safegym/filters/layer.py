@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from safegym.cbf import identity
+from safegym.cbf.formula_module import FormulaModule
+from safegym.cbf.frozen import AnyCBF
 from safegym.cbf.network import CBF
 from safegym.cbf.storage import CBFSource, load_all
 from safegym.cbf.tuning import Tuning
@@ -20,23 +22,36 @@ from safegym.filters import convex
 from safegym.filters.qp import rounded_within, solve_qp, working_dtype
 from safegym.systems.system import System
 
+_Member = CBF | FormulaModule
+
 
 class _Placed(NamedTuple):
     """What a call needs, on its device and in its type."""
 
     low: Tensor
     high: Tensor
-    frozen: tuple[CBF, ...]
+    frozen: tuple[_Member, ...]
 
 
-def _inequality(cbf: CBF, tuning: Tuning, x: Tensor, middle: Tensor, half: Tensor) -> tuple[Tensor, Tensor]:
+def _copy_of(source: AnyCBF) -> _Member:
+    if isinstance(source, CBF):
+        return copy.deepcopy(source)
+    frozen = source.frozen()
+    return FormulaModule(frozen) if frozen.formula else CBF.thawed(frozen)
+
+
+def _inequality(cbf: _Member, tuning: Tuning, x: Tensor, middle: Tensor, half: Tensor) -> tuple[Tensor, Tensor]:
     """L_fV + L_gV·u + α(V − margin) ≥ 0 as a·v + b ≥ 0, for the normalised control v in u = middle + half·v."""
     value, drift, gains = (part.to(half.dtype) for part in cbf.lie(x))
     return gains * half, drift + gains @ middle + tuning.alpha * (value - tuning.margin)
 
 
-def _are_one(first: CBF, second: CBF) -> bool:
+def _are_one(first: _Member, second: _Member) -> bool:
     """Whether two CBFs for one plant have the same V."""
+    if isinstance(first, FormulaModule) and isinstance(second, FormulaModule):
+        return first.formula.key == second.formula.key and torch.equal(first.table, second.table)
+    if not (isinstance(first, CBF) and isinstance(second, CBF)):
+        return False
     if (first.hidden, first.scale, first.beta) != (second.hidden, second.scale, second.beta):
         return False
     pairs = zip(first.parameters(), second.parameters(), strict=True)
@@ -68,7 +83,7 @@ class CBFLayer(nn.Module):
     It cannot raise, so a row whose input is not finite comes out as NaN.
 
     Args:
-        cbf: A CBF, a built-in system's name or a file; or a list of them for one plant.
+        cbf: A CBF, a `Barrier`, a built-in system's name or a file; or a list of them for one plant.
         solver: "exact" is the closed form, for one CBF and a box; "cvxpylayers" serves everything, where it is
             installed. By default, the closed form where it applies.
         alpha, margin: Override the stored settings of the QP's row.
@@ -88,10 +103,10 @@ class CBFLayer(nn.Module):
         trainable: bool = False,
     ) -> None:
         super().__init__()
-        members: list[CBF] = []
+        members: list[_Member] = []
         self.tunings: list[Tuning] = []
         for source in load_all(cbf, system):
-            member = copy.deepcopy(source) if isinstance(source, CBF) else CBF.thawed(source.frozen())
+            member = _copy_of(source)
             member.requires_grad_(trainable).zero_grad()
             tuning = member.tuning.but(alpha=alpha, margin=margin)
             listed = zip(members, self.tunings, strict=True)
@@ -100,6 +115,8 @@ class CBFLayer(nn.Module):
                 self.tunings.append(tuning)
         if members[0].system.body:
             raise ValueError(f"{members[0].system.name} has a body, and the QP knows no obstacles; use SafetyFilter")
+        if trainable and not any(isinstance(member, CBF) for member in members):
+            raise ValueError("a hand-written barrier has no weights to train; leave out trainable=True")
         self.system, self.trainable = members[0].system, trainable
         self.cbfs: Any = nn.ModuleList(members) if trainable else tuple(members)
         self._placed: dict[tuple[torch.device, torch.dtype], _Placed] = {}
@@ -167,7 +184,8 @@ class CBFLayer(nn.Module):
             self._check_exportable(u)
         elif x.device.type == "cpu" and not (x.isfinite().all() and u.isfinite().all()):
             raise ValueError(f"the {'control' if x.isfinite().all() else 'state'} is not finite")
-        if (weight := next(self.cbfs[0].parameters())).dtype != working_dtype(weight):
+        weight = next((part for cbf in self.cbfs for part in cbf.parameters()), None)
+        if weight is not None and weight.dtype != working_dtype(weight):
             raise TypeError(
                 f"the CBF's weights were cast to {weight.dtype}, which has too few digits for V. Load the CBF again "
                 "and keep it in float32: use torch.autocast, or leave out trainable=True."

@@ -38,8 +38,8 @@ def with_integration_margins(safety: SafetyFilter) -> list[FrozenCBF]:
             float(np.quantile(abs(cbf.system.extended.c(crude) - cbf.system.extended.c(exact)), 0.75)),
             cbf.tuning,
         )
-        # Declared errors have already taken the margin far from where the check would refuse.
-        margin = own.margin + (0.0 if system.errors.are_bounded else _MARGIN_STEPS * error)
+        # Declared errors have already taken the margin far from where the check would refuse. An h has its own units.
+        margin = own.margin + (0.0 if system.errors.are_bounded or cbf.formula else _MARGIN_STEPS * error)
         tuning = own.but(
             clearance=own.clearance + _CLEARANCE_STEPS * error,
             margin=margin,

@@ -9,47 +9,23 @@ from numpy.typing import ArrayLike
 
 from safegym.arrays import Floats
 from safegym.cbf import barriers
-from safegym.cbf.frozen import FrozenCBF
 from safegym.cbf.storage import CBFSource, load_all
-from safegym.cbf.tuning import Tuning
 from safegym.codegen.threads import over_rows
-from safegym.filters.assembly import assemble, is_longer
+from safegym.filters import preparation
+from safegym.filters.assembly import assemble
 from safegym.filters.avoidance import Search, chosen_path, decide_in_scene, new_search
 from safegym.filters.course import course
-from safegym.filters.decision import Filter, Workspace, admitted, decide, new_workspace
+from safegym.filters.decision import Filter, Workspace, decide, new_workspace
 from safegym.filters.memory import new_memory
 from safegym.filters.status import FilterResult, FilterStatus
 from safegym.filters.surroundings import Scenes, table_for
 from safegym.systems import plant, projection
-from safegym.systems.equations import PROBES
 from safegym.systems.scene import Scene
-from safegym.systems.system import System, check_period
+from safegym.systems.system import System
 
 _STATUSES = {float(status): status for status in FilterStatus}
 _ROWS = 256
 """The states that a workspace follows in step."""
-_LEAST_SHARE_KEPT = 1 / 3
-"""At a longer period, the filter must still admit this share of what it admits at the one it was fitted for."""
-
-
-def _tuning(cbf: FrozenCBF, **given: float | None) -> Tuning:
-    tuning = cbf.tuning.but(**given)
-    for name in ("margin", "clearance"):
-        if given[name] and getattr(tuning, name) >= (top := cbf.system.c(cbf.system.region.spread(PROBES)).max()):
-            raise ValueError(f"{name}={given[name]:g} leaves no state: {cbf.system.name}'s c is at most {top:.3g}")
-    return tuning
-
-
-def _check_body(cbfs: Sequence[FrozenCBF], verify: bool, gap: float | None) -> None:
-    system, policy = cbfs[0].system, cbfs[0].policy
-    if not any(cbf.system.body for cbf in cbfs):
-        if gap is not None:
-            raise ValueError(f"gap= is a body's distance from obstacles, and {system.name} has no body; see clearance=")
-    elif len(cbfs) > 1 or not verify or not (policy and policy.repertoire):
-        raise ValueError(
-            f"{system.name} has a body, which only the check of one fitted CBF keeps clear of obstacles. Give one "
-            "CBF from VertexCBFTrainer, and leave out verify=False."
-        )
 
 
 class _Memory(NamedTuple):
@@ -69,7 +45,7 @@ class SafetyFilter:
     policy stays clear of the constraint; otherwise a backup policy acts. The filter copies the CBF's weights.
 
     Args:
-        cbf: A CBF, a built-in system's name or a file; or a list of them for one plant.
+        cbf: A CBF, a `Barrier`, a built-in system's name or a file; or a list of them for one plant.
         dt: The control period in seconds; by default the one that the CBF was fitted for.
         verify: False gives the paper's plain QP, which is faster and promises nothing.
         alpha, margin: Override the stored settings of the QP's row, L_fV + L_gV·u + alpha·(V − margin) ≥ 0.
@@ -92,22 +68,18 @@ class SafetyFilter:
         system: System | None = None,
         force: bool = False,
     ) -> None:
-        self.cbfs = [member.frozen() for member in load_all(cbf, system)]
+        self.cbfs, self.dt = preparation.members_and_period(load_all(cbf, system), dt, verify)
         self.cbf, self.system, self.verify = self.cbfs[0], self.cbfs[0].system, verify
-        if verify and not force and any(member.tuning.holds is False for member in self.cbfs):
-            raise ValueError(
-                "this CBF's filter did not hold in its closed-loop test, so it is not safe to rely on. Fit again with "
-                "a larger reserve or backup.steps, or pass force=True to use it all the same."
-            )
-        _check_body(self.cbfs, verify, gap)
-        self.dt = check_period(self.cbf.tuning.dt if dt is None else dt)
-        self.tunings = [
-            _tuning(member, alpha=alpha, margin=margin, clearance=clearance, gap=gap) for member in self.cbfs
-        ]
+        if verify and not force:
+            preparation.require_tested(self.cbfs)
+        preparation.check_body(self.cbfs, verify, gap)
+        settings = {"alpha": alpha, "margin": margin, "clearance": clearance, "gap": gap}
+        self.tunings = [preparation.tuning_for(member, **settings) for member in self.cbfs]
         self._shapes = (len(self.system.states),), (len(self.system.controls),)
         self._build()
         if verify:
-            self._check_longer_period()
+            for member, tuning in zip(self.cbfs, self.tunings, strict=True):
+                preparation.check_longer_period(member, tuning, self.dt)
 
     def _build(self) -> None:
         self._core = assemble(self.cbfs, self.tunings, self.dt, self.verify)
@@ -127,19 +99,6 @@ class SafetyFilter:
                 projection.project_rows,
             )
         )
-
-    def _check_longer_period(self) -> None:
-        for cbf, tuning in zip(self.cbfs, self.tunings, strict=True):
-            if not is_longer(self.dt, tuning):
-                continue
-            probes = cbf.system.extended.region.spread(2000)
-            for period in (tuning.dt, self.dt):
-                before, probes = len(probes), probes[admitted(assemble([cbf], [tuning], period, True), probes)]
-            if (kept := len(probes) / max(1, before)) < _LEAST_SHARE_KEPT:
-                raise ValueError(
-                    f"dt={self.dt:g} s is too long for this CBF, which was fitted for {tuning.dt:g} s: its backup "
-                    f"keeps only {kept:.0%} of its set safe then. Use a shorter period, or fit with dt={self.dt:g}."
-                )
 
     def _new_workspace(self, members: int) -> _Memory:
         sizes = len(self.system.extended.states), len(self.system.controls)

@@ -70,7 +70,7 @@ class Equations:
                 f"{self.name}.dynamics must return one rate for each of {', '.join(names)}, but returned {len(rates)}"
             )
         self.rates = [
-            self._periodic(as_expression(f"{self.name}.dynamics: the rate of {name!r}", rate))
+            self.periodic(as_expression(f"{self.name}.dynamics: the rate of {name!r}", rate))
             for name, rate in zip(names, rates, strict=True)
         ]
         for i in errors.disturbed:
@@ -87,7 +87,7 @@ class Equations:
     def _own_constraint(self, system: "System") -> sympy.Expr:
         where, x = f"{self.name}.constraint", Named(system.states, self.x)
         parts = [traced(where, part, x, system) for part in system.constraints] or [traced(where, system.constraint, x)]
-        return math.minimum(*(self._periodic(as_expression(where, part)) for part in parts))
+        return math.minimum(*(self.periodic(as_expression(where, part)) for part in parts))
 
     def _trace_constraint(self, system: "System") -> None:
         self.c = self.own_c = self._own_constraint(system)
@@ -112,7 +112,7 @@ class Equations:
         self.rates += [(self.u[j] - actuator) / self.errors.lags[j] for j, actuator in pairs]
         self.c, self.own_c = own.c, own.own_c
 
-    def _periodic(self, expression: sympy.Expr) -> sympy.Expr:
+    def periodic(self, expression: sympy.Expr) -> sympy.Expr:
         """The expression, made the same for an angle and for that angle with whole turns added."""
         for state, angle in zip(self.states, self.x, strict=True):
             if state.periodic and expression.xreplace({angle: angle + 2 * sympy.pi}) != expression:

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safegym.arrays import Floats
+from safegym.cbf.formulas import Grid
+from safegym.cbf.storage import CBFSource
 from safegym.codegen.integrator import Stepping
 from safegym.codegen.jit import copy, inner, kernel
 from safegym.codegen.structs import Indices, Matrix, Struct, Vector
@@ -14,6 +16,7 @@ from safegym.evaluation.ground_truth import SafeSet, closed_form
 from safegym.systems import game
 from safegym.systems.plant import Plant, compile_plant, hold
 from safegym.systems.system import System
+from safegym.training.barrier import Barrier
 
 MAX_STATES = 4
 _SIDES = {1: 2001, 2: 301, 3: 81, 4: 33}
@@ -88,25 +91,36 @@ def serves(system: System) -> bool:
     return is_small and not (system.quaternion or errors.noise.any() or errors.delay)
 
 
-class GridSolution:
+class GridSolution(Barrier):
     """V for any system of up to four states. Call it on states (N, nx) to learn which are safe.
 
     Each control is held across several cells, so the interpolation's smoothing is applied few times. A query is not
     interpolated: it takes one more exact step of Bellman's equation, which resolves edges finer than the grid.
+
+    It is also a `Barrier`, with the same `alpha` and `backup`, whose h is the interpolated V.
     """
 
     _PARTS = 4
 
-    def __init__(self, system: System, horizon: float, side: int | None = None) -> None:
+    def __init__(
+        self,
+        system: System,
+        horizon: float,
+        side: int | None = None,
+        *,
+        alpha: float | None = None,
+        backup: CBFSource | None = None,
+    ) -> None:
         if not serves(system):
             limits = f", {_MOST_ERRORS} errors and no noise or delay" * bool(system.uncertainty)
             raise ValueError(
                 f"a grid solution serves up to {MAX_STATES} states{limits}, and {system.name} has "
                 f"{len(system.extended.states)} states"
             )
+        self._take(system, alpha, backup)
         system, region = system.extended, system.extended.region
         self._errors = system.errors.corners(game.points(system.equations))
-        self.system, self.side = system, side or _SIDES[len(region.low)]
+        self._extended, self.side = system, side or _SIDES[len(region.low)]
         self._sweeps = math.ceil(horizon / min(horizon / 16, system.time_scale / 2))
         self._period = horizon / self._sweeps / self._PARTS
         self._controls = np.vstack([system.vertices, system.vertices.mean(0)])
@@ -118,9 +132,14 @@ class GridSolution:
             self._values = np.nan_to_num(system.c(nodes), nan=-1e30)
             for _ in range(self._sweeps):
                 self._values = self._backed_up(nodes, self._values, self._PARTS, self._PARTS).clip(min=-1e30)
+        # A node that has no value must not give its cell an endless slope.
+        table = self._values.clip(min=self._values.min(where=self._values > -1e30, initial=0.0))
+        self._define(
+            system.equations.c, Grid(tuple(self._low.tolist()), tuple(self._spacing.tolist()), self.side, table)
+        )
 
     def _backed_up(self, states: Floats, bound: Floats, first: int, last: int) -> Floats:
-        out, plant = bound.copy(), compile_plant(self.system.equations, Stepping(self._period, 1, "rk4"))
+        out, plant = bound.copy(), compile_plant(self._extended.equations, Stepping(self._period, 1, "rk4"))
         grid = _Grid(self._low, self._spacing, self.side, self._values)
 
         def back_up(rows: slice) -> None:
@@ -131,10 +150,10 @@ class GridSolution:
         return out
 
     def value(self, states: Floats) -> Floats:
-        x = self.system.region.checked(self.system.extend(np.asarray(states, float)))
+        x = self._extended.region.checked(self._extended.extend(np.asarray(states, float)))
         # Errors that are held for long are not at their worst.
         return self._backed_up(
-            x, self.system.c(x), self._PARTS, self._PARTS * (1 if self._errors.size else self._sweeps)
+            x, self._extended.c(x), self._PARTS, self._PARTS * (1 if self._errors.size else self._sweeps)
         )
 
     def __call__(self, states: Floats) -> NDArray[np.bool_]:

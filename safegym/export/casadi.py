@@ -106,6 +106,8 @@ def _around_network(cbf: FrozenCBF) -> tuple[casadi.Function, casadi.Function]:
 def from_cbf(cbf: CBFSource) -> CasadiCBF:
     """V and its Lie derivatives, for a CBF, a built-in system's name or a file."""
     frozen = load_all([cbf], None)[0].frozen()
+    if frozen.formula:
+        raise TypeError("a hand-written barrier has no network to export; write its h with CasADi's own symbols")
     names, (before, after) = tuple(frozen.system.extended.region.names), _around_network(frozen)
     x, seen = casadi.MX.sym("x", len(names)), casadi.MX.sym("features", len(frozen.inputs.results))
     r = _residual(frozen, seen)

@@ -105,11 +105,11 @@ def test_the_layers_gradients_match_finite_differences(grid):
 
 def test_a_polytope_and_an_angle(rng):
     system = DiffDrive()
-    barrier = Barrier(system, lambda x: x.px + 0.3 * x.heading + 1)
+    barrier = Barrier(system, lambda x: x.px + 0.3 * x.heading + 1, alpha=0.2)
     x, wanted = system.region.sample(50, rng), rng.uniform(-1, 1, (50, 2)) * [1, 4]
     control, status, value = SafetyFilter(barrier, verify=False)(x + np.array([0, 0, 2 * np.pi]), wanted)
     np.testing.assert_allclose(value, x[:, 0] + 0.3 * x[:, 2] + 1, atol=1e-12)
-    slack = np.cos(x[:, 2]) * control[:, 0] + 0.3 * control[:, 1] + value
+    slack = np.cos(x[:, 2]) * control[:, 0] + 0.3 * control[:, 1] + 0.2 * value
     assert slack[status != FilterStatus.UNSAFE].min() == pytest.approx(0, abs=1e-7)
     assert (abs(control) @ [1, 0.25]).max() <= 1 + 1e-9
 
@@ -260,7 +260,7 @@ def test_the_commands_take_a_barrier_from_a_file(tmp_path, capsys):
     assert main(["rollout", "--env", "DoubleIntegrator1D", "--cbf", f"{file}:Wide", "--agent", "adversary"]) == 0
     assert "violations 0 of 1" in capsys.readouterr().out
     for arguments, cause in [
-        ([f"{file}:Wid"], "did you mean 'Wide'"),
+        ([f"{file}:Wid"], "unknown Barrier 'Wid'"),
         ([str(file)], "name the barrier too"),
         ([f"{file}:wide", "--set", "params.wall=0.5"], "another plant"),
     ]:

@@ -44,14 +44,14 @@ class Backup(Struct):
     barrier: int
     """Whose, or `LOWEST` for whichever has the lowest V at the time."""
     reserve: float
-    """The share of the control range that is left unused."""
+    """The share of the control range that is left unused. Choices can leave none, so for them it is only supposed."""
     damped: bool
     """With strong actuators, whole periods of the best vertex make the plant chatter, and what a rollout shows then
     hangs on rounding. Damped, it settles instead. The paper's policy is not damped."""
     bounds: Matrix
     """Those of the errors that it is tried against. See `opponents.bounds`."""
-    scenario: Vector
-    """A fixed costate for those errors to go by. If it is empty, the opponent aims them."""
+    scenarios: Matrix
+    """Fixed costates, by one of which each rollout's errors go. If there are none, the opponent aims them."""
 
 
 class Rollouts(Struct):
@@ -77,6 +77,8 @@ class Rollouts(Struct):
     previous_lie: Matrix
     leaders: Indices
     """For each rollout, the row whose CBF's backup acts."""
+    scenario: Indices
+    """For each rollout, which of its backup's scenarios it is under."""
     rows: Indices
     again: Indices
     """Space for a list of rows, and for one of rollouts."""
@@ -102,6 +104,7 @@ def new_rollouts(model: Model, rows: int, states: int) -> Rollouts:
         previous_value=np.zeros(rows),
         previous_lie=np.zeros((rows, controls + 1)),
         leaders=np.zeros(rows, np.int64),
+        scenario=np.zeros(rows, np.int64),
         rows=np.zeros(rows, np.int64),
         again=np.zeros(rows, np.int64),
     )
@@ -158,10 +161,10 @@ def oppose(model: Model, backup: Backup, work: Rollouts, chosen: Indices, member
     for index, cbf in enumerate(model.cbfs):
         for opponent in cbf.opponents:
             rows = rows_under(model, work, chosen, members, index)
-            if len(backup.scenario) == 0:
+            if len(backup.scenarios) == 0:
                 aim(opponent, work.seen, rows, work.moves)
-            for row in rows[: len(rows) if len(backup.scenario) else 0]:
-                copy(backup.scenario, work.moves.costate[row])
+            for row in rows[: len(rows) if len(backup.scenarios) else 0]:
+                copy(backup.scenarios[work.scenario[row // members]], work.moves.costate[row])
             choose(opponent, backup.bounds, work.seen, work.control, rows, work.moves, work.errors)
     # Several CBFs are about one plant, which has only one set of errors.
     for rollout in chosen[: len(chosen) if members == len(model.cbfs) > 1 else 0]:
@@ -219,8 +222,7 @@ def _damp(controls: Controls, control: Vector, previous_gains: Vector, gains: Ve
 def advance(model: Model, backup: Backup, work: Rollouts, chosen: Indices, members: int) -> None:
     """Move the chosen rollouts, whose guidance is up to date, on by one period of the backup."""
     controls, cbfs = model.controls, len(model.cbfs)
-    # Only choices exist of a finite set, so none can be scaled.
-    reserve, damped = (0.0, False) if controls.kind == FINITE else (backup.reserve, backup.damped)
+    reserve, damped = backup.reserve, backup.damped and controls.kind != FINITE
     for rollout in chosen:
         choose_leader(model, backup, work, rollout, members)
     for index, cbf in enumerate(model.cbfs):
@@ -230,12 +232,12 @@ def advance(model: Model, backup: Backup, work: Rollouts, chosen: Indices, membe
                 work.rows[count], count = work.leaders[rollout], count + 1
         if len(cbf.laws):
             steer(controls, cbf.laws[0].network, reserve, work.signals, work.sensed, work.rows[:count], work.control)
-            continue
-        for row in work.rows[:count]:
-            vertex = controls.vertices[extreme_point(controls, work.at.lie[row])]
+        for row in work.rows[: 0 if len(cbf.laws) else count]:
+            copy(controls.vertices[extreme_point(controls, work.at.lie[row])], work.control[row])
             copy(work.at.lie[row], work.previous_lie[row])
-            for j in range(len(vertex)):
-                work.control[row, j] = vertex[j] + reserve * (controls.center[j] - vertex[j])
+        for row in work.rows[: 0 if len(cbf.laws) and controls.kind != FINITE else count]:
+            for j, center in enumerate(controls.center):
+                work.control[row, j] += reserve * (center - work.control[row, j])
     for rollout in chosen[: len(chosen) if damped or members > 1 else 0]:
         for row in range(rollout * members, (rollout + 1) * members):
             copy(work.control[work.leaders[rollout]], work.control[row])

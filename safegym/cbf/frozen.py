@@ -49,7 +49,7 @@ class Policy:
     @property
     def can_rest(self) -> bool:
         """Whether there is a terminal set. An opponent never lets a plant rest."""
-        return self.rest is not None and not self.opponent
+        return self.rest is not None and self.rest.is_reached and not self.opponent
 
     @property
     def is_well_opposed(self) -> bool:

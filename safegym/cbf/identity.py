@@ -36,6 +36,7 @@ def describe(system: System) -> dict[str, Any]:
     }
     if system.body:
         description["body"] = {"position": system.region.position, "radius": system.body.radius}
+    description |= {"has_choices": True} if system.control_set.is_finite else {}
     description |= {"errors": system.errors.described()} if system.uncertainty else {}
     return dict(json.loads(pydantic_core.to_json(description, fallback=plain)))
 
@@ -62,6 +63,8 @@ def _differences(described: dict[str, Any], marks: dict[str, np.ndarray], system
         return [f"it has {len(now['states'])} states and {len(now['controls'])} controls"]
     bodies = described.get("body"), now.get("body")
     found = [f"its body is {bodies[1]}, not {bodies[0]}"] * (bodies[0] != bodies[1])
+    if bool(described.get("has_choices")) != system.control_set.is_finite:
+        found.append("its controls are " + ("a few choices" if system.control_set.is_finite else "continuous"))
     for old, new in zip(described["states"] + described["controls"], now["states"] + now["controls"], strict=True):
         physical = {key: old[key] for key in ("low", "high", "periodic", "saturated") if key in old}
         found += _changes(physical, new, f"{new['name']}'s ")
@@ -137,6 +140,7 @@ def require_same_dynamics(trained: System, system: System) -> None:
     marks, alike = fingerprint(trained), len(trained.states) == len(system.states)
     values = fingerprint(system, marks["states"]) if alike else {}
     parts = [_MEANINGS[key] for key in ("f", "g", "vertices") if not (alike and agree(marks[key], values[key]))]
+    parts += ["choices"] * (trained.control_set.is_finite != system.control_set.is_finite)
     parts += ["uncertainty"] * (trained.errors.described() != system.errors.described())
     for part in parts + ["saturation of their states"] * (_ranges_kept(trained) != _ranges_kept(system)):
         raise ValueError(f"several CBFs need one plant, but {trained.name} and {system.name} differ in the {part}")

@@ -20,7 +20,7 @@ from safegym.codegen.programs import Program
 from safegym.codegen.routines import SharedTable, SingleTable, Table
 from safegym.codegen.structs import Indices, Matrix, Struct, Vector
 from safegym.systems.equations import Equations
-from safegym.systems.projection import Controls, draw_in
+from safegym.systems.projection import FINITE, Controls, draw_in, snap
 
 C, DEPTH, DISTANCE, LINEAR = range(4)
 """What is sensed at a state: c; a depth, at least 1 in the terminal set; d; then the linear controller's actions."""
@@ -109,7 +109,7 @@ def wanted_action(sensed: Vector, outputs: Vector, j: int) -> float:
 def steer(
     controls: Controls, network: Network, reserve: float, signals: Signals, at: Matrix, rows: Indices, out: Matrix
 ) -> None:
-    """Write the policy's control for the rows, given what was sensed there."""
+    """Write the policy's control for the rows, given what was sensed there. A choice can leave no reserve."""
     is_needed = False
     for row in rows:
         is_needed |= not at[row, DEPTH] >= 1
@@ -117,4 +117,6 @@ def steer(
     for row in rows:
         for j in range(out.shape[1]):
             out[row, j] = wanted_action(at[row], signals.outputs[row], j)
-        draw_in(controls, reserve if at[row, DEPTH] < 1 else 0.0, out[row])
+        draw_in(controls, reserve if at[row, DEPTH] < 1 and controls.kind != FINITE else 0.0, out[row])
+        if controls.kind == FINITE:
+            snap(controls, out[row])

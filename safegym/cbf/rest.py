@@ -42,6 +42,8 @@ class Rest(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     """The same for the way that a body covers: from within the set, it moves no further than this times d."""
     period: Positive
     """The control period for which the terminal set holds."""
+    is_reached: bool = True
+    """False if the nearest of a few choices chatters about the equilibrium, so that there is no terminal set."""
 
     @pydantic.model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -99,7 +101,8 @@ class _Trial:
         system, rest, controls = self._system, self._rest, self._system.control_set
         x = system.region.settled(self.anchors[anchor] + (self._moves[anchor] @ points[..., None])[..., 0])
         before, c, where = rest.distance(x), system.c(x), x[:, system.region.position]
-        least = self._plant.hold(x, controls.drawn_in(rest.action - rest.offsets(x) @ np.transpose(rest.gain)))
+        u = controls.drawn_in(rest.action - rest.offsets(x) @ np.transpose(rest.gain))
+        least = self._plant.hold(x, controls.nearest(u) if controls.is_finite and rest.is_reached else u)
         after, counts = rest.distance(x), (c > 0) & (before > _LEAST_DISTANCE * 1e-3)
         growth, fall = np.nan_to_num([after / before - 1, (c - least) / (before - after)], nan=np.inf)
         way = np.nan_to_num(np.linalg.norm(x[:, system.region.position] - where, axis=1) / (before - after), nan=np.inf)

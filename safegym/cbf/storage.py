@@ -44,6 +44,7 @@ class _Plant(pydantic.BaseModel):
     controls: list[dict[str, Any]]
     errors: dict[str, Any] = {}
     body: dict[str, Any] | None = None
+    has_choices: bool = False
 
 
 class _Policy(pydantic.BaseModel):

@@ -1,8 +1,8 @@
 """Put a filter together from CBFs, for one control period."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,10 +26,13 @@ MAX_STEPS = 20_000
 """The longest rollout that one check may need."""
 _REVISIONS = 2
 PUSHES = 16
-"""The vertices that a rescue tries, which bounds its latency."""
+"""The vertices that a rescue tries."""
 PUSH_PERIODS = 4
 _RESCUE_SHARE = 0.5
 """Of the clearance. Model error that takes the plant just out of the admitted set is not yet an emergency."""
+_PATIENCE, _PATIENT_HORIZONS = 800, 5
+"""A call gives up on rescues after this many periods, or this many horizons if that is more. Few come any later."""
+_NO_VERTEX = np.empty(0)
 Scenarios = Sequence[tuple[float, ...]]
 
 
@@ -55,7 +58,7 @@ def _certificate(cbf: FrozenCBF, tuning: Tuning, stepping: Stepping) -> Certific
                 f"dt={dt:g} s is too long for this CBF, which was fitted for {tuning.dt:g} s: its backup cannot hold "
                 f"the plant at rest then. Use a shorter period, or fit with dt={dt:g}."
             )
-        policy = dataclasses.replace(policy, rest=rest)
+        policy = replace(policy, rest=rest)
     laws = (compile_law(equations, policy, tuning.clearance),) if policy else ()
     # V vouches only for a backup that acts as often as in training.
     level = math.inf if is_longer(dt, tuning) else tuning.certain
@@ -67,8 +70,10 @@ def _certificate(cbf: FrozenCBF, tuning: Tuning, stepping: Stepping) -> Certific
 
 
 def _under_each(plan: Plan, scenarios: Scenarios) -> tuple[Plan, ...]:
-    backups = (dataclasses.replace(plan.backup, scenario=np.array(one)) for one in scenarios)
-    return plan, *(dataclasses.replace(plan, backup=backup) for backup in backups)
+    """Against the opponent, and then under any steady errors."""
+    if not len(scenarios):
+        return (plan,)
+    return plan, replace(plan, backup=replace(plan.backup, scenarios=np.array(scenarios)))
 
 
 def pushes(system: System, backup: Backup, scenarios: Scenarios, kind: int, share: float) -> list[Attempt]:
@@ -80,44 +85,62 @@ def pushes(system: System, backup: Backup, scenarios: Scenarios, kind: int, shar
     return [Attempt(kind, each, vertex) for each in plans for vertex in system.control_set.spread_vertices(PUSHES)]
 
 
-def _attempts(
-    system: System, cbfs: Sequence[Certificate], scenarios: Scenarios, tuning: Tuning, steps: int
-) -> tuple[Attempt, ...]:
-    nothing, damped, dt = np.empty(0), not all(cbf.laws for cbf in cbfs), cbfs[0].plant.period
+class _Attempts:
+    """What a filter tries."""
 
-    def under(own: Tuning) -> list[Backup]:
-        bounds = opponents.bounds(system, dt, own.allowance)
-        leaders = LOWEST, *(range(len(cbfs)) if len(cbfs) > 1 else ())
-        return [Backup(leader, own.reserve, damped, bounds, nothing) for leader in leaders]
+    def __init__(self, system: System, cbfs: Sequence[Certificate], scenarios: Scenarios, tuning: Tuning) -> None:
+        self._system, self._scenarios, self._tuning, self._dt = system, scenarios, tuning, cbfs[0].plant.period
+        self._damped = not all(cbf.laws for cbf in cbfs)
+        self._leaders = LOWEST, *(range(len(cbfs)) if len(cbfs) > 1 else ())
+        self._tunings = [tuning] if self._damped and not system.errors.are_bounded else [tuning, tuning.for_proposals()]
+        """An agent may lead only where a weaker backup still passes, or the least error would carry the plant over."""
 
-    def attempt(kind: int, plan: Plan, vertex: Floats = nothing) -> Attempt:
-        return Attempt(kind, _under_each(plan, scenarios), vertex)
+    def _backup(self, tuning: Tuning, leader: int = LOWEST) -> Backup:
+        reserve = 0.0 if self._system.control_set.is_finite else tuning.reserve
+        bounds = opponents.bounds(self._system, self._dt, tuning.allowance)
+        return Backup(leader, reserve, self._damped, bounds, np.empty((0, 0)))
 
-    backups, usual = under(tuning), under(tuning.but(allowance=0.0))[0]
-    # An agent may lead only where a weaker backup still passes, or the least error would carry the plant over the edge.
-    weaker = backups if damped and not system.errors.are_bounded else under(tuning.for_proposals())
-    strongest = dataclasses.replace(usual, reserve=0.0)
-    rescues = [attempt(RESCUE, Plan(strongest, 0, _RESCUE_SHARE, True))]
-    last_hopes = []
-    if system.errors.are_bounded:
-        # The last check vouched for the true state, though noise may now show a worse one.
-        hopeful = Plan(
-            dataclasses.replace(strongest, bounds=opponents.with_benefit_of_doubt(system, dt)), 0, _RESCUE_SHARE, True
+    def _attempt(self, kind: int, plan: Plan, vertex: Floats = _NO_VERTEX) -> Attempt:
+        return Attempt(kind, _under_each(plan, self._scenarios), vertex)
+
+    def _with_reserve(self, kind: int, tuning: Tuning, leader: int, scenarios: Scenarios) -> Attempt:
+        """Choices can leave no reserve, so their backup must pass both as it is and as if they did."""
+        plan = Plan(self._backup(tuning, leader), int(kind != FALLBACK), 1.0, False)
+        supposed = replace(plan, backup=replace(plan.backup, reserve=tuning.reserve))
+        return Attempt(
+            kind, _under_each(plan, scenarios) + (supposed,) * self._system.control_set.is_finite, _NO_VERTEX
         )
-        rescues.append(attempt(RESCUE, hopeful))
-        # Only the opponent knows which way is better, so a scenario can refuse that wrongly.
-        last_hopes.append(Attempt(RESCUE, (hopeful,), nothing))
-    # Far outside the admitted set a backup has learned little, and one vertex throughout may do better.
-    throughout = Plan(usual, steps, _RESCUE_SHARE, True)
-    return (
-        *(attempt(PROPOSAL, Plan(backup, 1, 1.0, False)) for backup in weaker),
-        *[attempt(REVISION, Plan(weaker[0], 1, 1.0, False))] * _REVISIONS,
-        *(attempt(FALLBACK, Plan(backup, 0, 1.0, False)) for backup in dict.fromkeys(backups + weaker)),
-        *rescues,
-        *pushes(system, usual, scenarios, RESCUE, _RESCUE_SHARE),
-        *last_hopes,
-        *(attempt(RESCUE, throughout, vertex) for vertex in system.control_set.spread_vertices(PUSHES)),
-    )
+
+    def proposals(self) -> list[Attempt]:
+        weaker, scenarios = self._tunings[-1], self._scenarios
+        revisions = [self._with_reserve(REVISION, weaker, LOWEST, scenarios)] * _REVISIONS
+        return [self._with_reserve(PROPOSAL, weaker, leader, scenarios) for leader in self._leaders] + revisions
+
+    def fallbacks(self) -> list[Attempt]:
+        backups = (self._backup(tuning, leader) for tuning in self._tunings for leader in self._leaders)
+        return [self._attempt(FALLBACK, Plan(backup, 0, 1.0, False)) for backup in backups]
+
+    def admissions(self, more: Scenarios) -> list[Attempt]:
+        """The fallbacks, under `more` scenarios than a control loop has time for."""
+        scenarios = [*self._scenarios, *more]
+        return [
+            self._with_reserve(FALLBACK, one, leader, scenarios) for one in self._tunings for leader in self._leaders
+        ]
+
+    def rescues(self, steps: int) -> list[Attempt]:
+        system, usual = self._system, self._backup(self._tuning.but(allowance=0.0))
+        strongest = Plan(replace(usual, reserve=0.0), 0, _RESCUE_SHARE, True)
+        first, last_hopes = [self._attempt(RESCUE, strongest)], []
+        if system.errors.are_bounded:
+            # The last check vouched for the true state, though noise may now show a worse one.
+            doubted = replace(strongest.backup, bounds=opponents.with_benefit_of_doubt(system, self._dt))
+            first.append(self._attempt(RESCUE, hopeful := replace(strongest, backup=doubted)))
+            # Only the opponent knows which way is better, so a scenario can refuse that wrongly.
+            last_hopes.append(Attempt(RESCUE, (hopeful,), _NO_VERTEX))
+        # Far outside the admitted set a backup has learned little, and one vertex throughout may do better.
+        throughout, vertices = Plan(usual, steps, _RESCUE_SHARE, True), system.control_set.spread_vertices(PUSHES)
+        last_hopes += [self._attempt(RESCUE, throughout, vertex) for vertex in vertices]
+        return first + pushes(system, usual, self._scenarios, RESCUE, _RESCUE_SHARE) + last_hopes
 
 
 def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, verify: bool) -> Filter:
@@ -130,24 +153,37 @@ def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, ve
         )
     stepping = max(cbf.system.extended.stepping(dt) for cbf in cbfs)
     # The plain QP has no use for a backup.
-    used = cbfs if verify else [dataclasses.replace(cbf, policy=None) for cbf in cbfs]
+    used = cbfs if verify else [replace(cbf, policy=None) for cbf in cbfs]
     certificates = tuple(_certificate(cbf, tuning, stepping) for cbf, tuning in zip(used, tunings, strict=True))
     requirements = tuple(
         _requirement(cbf.system.extended, tuning, dt) for cbf, tuning in zip(cbfs, tunings, strict=True)
     )
     widest = tunings[0].but(**{name: max(getattr(one, name) for one in tunings) for name in ("reserve", "allowance")})
     scenarios = [one for cbf in cbfs if cbf.policy for one in cbf.policy.scenarios]
+    plans = _Attempts(system.extended, certificates, scenarios, widest)
     return Filter(
         check=Check(Model(system.control_set.compiled, certificates), requirements, steps),
-        attempts=_attempts(system.extended, certificates, scenarios, widest, steps) if verify else (),
+        attempts=(*plans.proposals(), *plans.fallbacks(), *plans.rescues(steps)) if verify else (),
+        admissions=tuple(plans.admissions([])),
+        patience=max(_PATIENCE, _PATIENT_HORIZONS * steps) * (1 + len(scenarios)),
         quaternion=np.array(system.region.quaternion, np.int64),
         memory=memory.layout(system, dt),
         is_watched=True,
-        doubts_fallbacks=any(cbf.policy and cbf.policy.opponent and not cbf.policy.is_well_opposed for cbf in used),
+        is_wary=bool(scenarios),
     )
+
+
+def most_periods(core: Filter) -> int:
+    """The most periods of the plant that one call with a control simulates in its checks, for each CBF."""
+
+    def most(attempt: Attempt) -> int:
+        return sum((core.check.steps + 1) * max(1, len(plan.backup.scenarios)) for plan in attempt.plans)
+
+    certain = sum(most(attempt) for attempt in core.attempts if attempt.kind != RESCUE)
+    rescues = [most(attempt) for attempt in core.attempts if attempt.kind == RESCUE]
+    return min(max(certain, core.patience) + max(rescues, default=0), certain + sum(rescues))
 
 
 def rollout_check(cbf: FrozenCBF, tuning: Tuning | None = None) -> Filter:
     """A CBF's own filter with no say for V: it admits the states that its backup truly keeps safe."""
-    core = assemble([cbf], [(tuning or cbf.tuning).but(certain=NEVER)], cbf.tuning.dt, True)
-    return dataclasses.replace(core, doubts_fallbacks=False)
+    return assemble([cbf], [(tuning or cbf.tuning).but(certain=NEVER)], cbf.tuning.dt, True)

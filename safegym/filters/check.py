@@ -1,16 +1,32 @@
 """The filter's check as machine code: does a plan keep the plant clear until a terminal set takes over?"""
 
+from typing import Any
+
 import numpy as np
 
-from safegym.cbf.backups import GUIDANCE, NOTHING, Backup, Model, Rollouts, advance, begin, is_opposed, oppose, update
+from safegym.cbf.backups import (
+    GUIDANCE,
+    NOTHING,
+    Backup,
+    Model,
+    Rollouts,
+    advance,
+    begin,
+    is_opposed,
+    new_rollouts,
+    oppose,
+    update,
+)
 from safegym.cbf.laws import DEPTH
 from safegym.codegen.jit import copy, inlined, inner
-from safegym.codegen.structs import Indices, Matrix, Struct, Vector, Verdicts
+from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector, Verdicts
 
 _VIOLATION_WEIGHT = 1e3
 """In a plan's loss, the depth of a violation counts this many times as much as clearance given up."""
 _DISCOUNT = 12.0
 """A loss at the horizon counts e to minus this as much as one now, since any vertex held for long ends badly."""
+_IN_STEP = 16
+"""More rollouts at once are no quicker for each."""
 
 
 class Requirement(Struct):
@@ -58,7 +74,24 @@ class Trials(Struct):
     passes: Verdicts
     periods: Indices
     """For how long it was followed."""
+    spent: Indices
+    """The periods that all of its plans have taken."""
+    lanes: Indices
     going: Indices
+    trail: Cube
+    """If it has rows: for each period of the first rollout, each member's state, and then the least c on its way."""
+
+
+def new_trials(check: Check, rows: int) -> Trials:
+    rollouts = new_rollouts(check.model, rows, check.requirements[0].domain.shape[1])
+    numbers: dict[str, Any] = {name: np.zeros(rows) for name in ("budget", "room", "loss")}
+    indices: dict[str, Any] = {name: np.zeros(rows, np.int64) for name in ("periods", "spent", "lanes", "going")}
+    others: dict[str, Any] = {
+        "held": np.zeros_like(rollouts.control),
+        "passes": np.zeros(rows, bool),
+        "trail": np.zeros((0, 0, 0)),
+    }
+    return Trials(rollouts, **numbers, **indices, **others)
 
 
 @inlined
@@ -138,6 +171,9 @@ def follow(check: Check, plan: Plan, trials: Trials, chosen: Indices, members: i
             if elapsed == 1 and not plan.periods:
                 copy(work.control[rollout * members], trials.held[rollout])
             trials.periods[rollout] = elapsed
+            for member in range(members if rollout == 0 and elapsed < len(trials.trail) else 0):
+                copy(work.x[member], trials.trail[elapsed, member])
+                trials.trail[elapsed, member, work.x.shape[1]] = work.least[member] if elapsed else work.at.c[member]
             is_clear = _keeps_clear(check, plan, trials, rollout, members, elapsed)
             if (
                 is_clear
@@ -151,3 +187,45 @@ def follow(check: Check, plan: Plan, trials: Trials, chosen: Indices, members: i
         if not count:
             return
         going = going[:count]
+
+
+@inlined
+def _clone(trials: Trials, source: int, target: int, members: int) -> None:
+    for member in range(members):
+        copy(trials.rollouts.starts[source * members + member], trials.rollouts.starts[target * members + member])
+    copy(trials.held[source], trials.held[target])
+    trials.budget[target], trials.room[target] = trials.budget[source], trials.room[source]
+
+
+@inlined
+def follow_all(check: Check, plans: tuple[Plan, ...], trials: Trials, chosen: Indices, used: int, members: int) -> None:
+    """Follow each plan under each of its scenarios, until one fails. This overwrites `chosen`.
+
+    Several rollouts in step cost little more than one, so a few starts borrow the rollouts from `used` on, for more
+    scenarios at once. The outcome is that of trying them one by one.
+    """
+    for plan in plans:
+        first, scenarios = 0, max(1, len(plan.backup.scenarios))
+        while len(chosen) and first < scenarios:
+            count, spare = len(chosen), len(trials.going) // max(1, members) - used
+            width = min(scenarios - first, 1 + min(spare, _IN_STEP - 1) // count)
+            lanes = trials.lanes[: count * width]
+            for place in range(len(lanes)):
+                lane = lanes[place] = chosen[place] if place < count else used + place - count
+                trials.rollouts.scenario[lane] = first + place // count
+                if place >= count:
+                    _clone(trials, chosen[place % count], lane, members)
+            follow(check, plan, trials, lanes, members)
+            first, kept = first + width, 0
+            for place in range(count):
+                row, is_open = lanes[place], True
+                for turn in range(width):
+                    lane = lanes[place + turn * count]
+                    if is_open:
+                        trials.passes[row], trials.loss[row] = trials.passes[lane], trials.loss[lane]
+                        trials.spent[row] += trials.periods[lane]
+                        # V vouches under any errors, and in one period they cannot differ by much.
+                        is_open = trials.passes[lane] and trials.periods[lane] > 1
+                if is_open:
+                    chosen[kept], kept = row, kept + 1
+            chosen = chosen[:kept]

@@ -1,13 +1,15 @@
 """The filter's one decision, as machine code: a QP proposes, a rollout checks, and a backup steps in."""
 
+from typing import Any
+
 import numpy as np
 
 from safegym.arrays import Flags, Floats
-from safegym.cbf.backups import LIE, NOTHING, Backup, begin, new_rollouts, place, update
+from safegym.cbf.backups import LIE, NOTHING, Backup, begin, place, update
 from safegym.codegen.jit import copy, inlined, inner, kernel
 from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector
 from safegym.codegen.threads import over_rows
-from safegym.filters.check import Check, Plan, Trials, follow, is_inside
+from safegym.filters.check import Check, Plan, Trials, follow_all, is_inside, new_trials
 from safegym.filters.memory import Layout, anticipate, compare, recall_actuators, remember
 from safegym.filters.status import FilterStatus
 from safegym.systems.projection import Problem, dot, new_problem, project
@@ -22,7 +24,7 @@ _DOUBT = 2.0
 class Attempt(Struct):
     kind: int
     plans: tuple[Plan, ...]
-    """One plan under each scenario of errors. All must pass."""
+    """All must pass."""
     vertex: Vector
     """The control that the plan holds at first, unless that is the QP's."""
 
@@ -31,11 +33,15 @@ class Filter(Struct):
     check: Check
     attempts: tuple[Attempt, ...]
     """In the order in which they are tried. The plain QP has none."""
+    admissions: tuple[Attempt, ...]
+    """Those by which a state is admitted. What one of them passes, so does a fallback."""
+    patience: int
+    """No further rescue is begun once a call has simulated this many periods."""
     quaternion: Indices
     memory: Layout
     is_watched: bool
-    doubts_fallbacks: bool
-    """Whether a state needs a proposal's room to be admitted, since the check misses much of what errors can do."""
+    is_wary: bool
+    """Whether errors are only sampled. Where V is negative, the backup must then win back room first."""
 
 
 class Workspace(Struct):
@@ -45,7 +51,8 @@ class Workspace(Struct):
     waiting: Indices
     """The rows that are still to be decided."""
     trying: Indices
-    """Those for which an attempt has passed so far."""
+    taken: Indices
+    """For each row, the attempt whose control it has, or −1."""
     least_loss: Vector
     """Of any rescue so far."""
     way: Vector
@@ -56,29 +63,9 @@ class Workspace(Struct):
 
 def new_workspace(core: Filter, rows: int) -> Workspace:
     """Memory for one thread, with `rows` for all members of the rollouts that it follows at once."""
-    model = core.check.model
-    rollouts = new_rollouts(model, rows, core.check.requirements[0].domain.shape[1])
-    numbers, indices = np.zeros((6, rows)), np.arange(rows)[None].repeat(5, 0)
-    trials = Trials(
-        rollouts,
-        np.zeros_like(rollouts.control),
-        numbers[0],
-        numbers[1],
-        numbers[4],
-        np.zeros(rows, bool),
-        indices[3],
-        indices[0],
-    )
-    return Workspace(
-        trials,
-        new_problem(model.controls, rows),
-        indices[1],
-        indices[2],
-        indices[4],
-        numbers[2],
-        numbers[3],
-        numbers[5],
-    )
+    indices: dict[str, Any] = {name: np.arange(rows) for name in ("every", "waiting", "trying", "taken")}
+    numbers: dict[str, Any] = {name: np.zeros(rows) for name in ("least_loss", "way", "room")}
+    return Workspace(new_trials(core.check, rows), new_problem(core.check.model.controls, rows), **indices, **numbers)
 
 
 @inlined
@@ -151,40 +138,29 @@ def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outco
     """Give each row the control of the first attempt that passes, or else of the one that loses least."""
     trials, waiting, limits = work.trials, work.waiting[: len(outcomes)], core.check.model.controls.limits
     for row in range(len(outcomes)):
-        waiting[row], outcomes[row, 0], work.least_loss[row] = row, UNSAFE, np.inf
-    # Errors are only sampled. Where V is negative, the backup must win back room first.
-    is_wary, last_doubted = len(core.attempts[0].plans) > 1, FALLBACK if core.doubts_fallbacks else REVISION
-    for attempt in core.attempts:
-        if not len(waiting) or (controls.shape[1] == 0 and attempt.kind != FALLBACK):
-            continue
+        waiting[row], outcomes[row, 0], work.least_loss[row], work.taken[row] = row, UNSAFE, np.inf, -1
+        trials.spent[row] = 0
+    for index, attempt in enumerate(core.attempts if controls.shape[1] else core.admissions):
+        if not len(waiting):
+            return
         if attempt.kind == REVISION:
             _revise(core.check, attempt.plans[0].backup, work, waiting, members, controls, outcomes)
         for row in waiting:
             copy(controls[row] if attempt.kind <= REVISION else attempt.vertex, trials.held[row])
             trials.budget[row] = work.least_loss[row] if attempt.kind == RESCUE else 0.0
-            trials.room[row] = work.room[row] if attempt.kind <= last_doubted else -np.inf
-            if is_wary and attempt.kind <= REVISION and trials.room[row] > 0:
-                trials.room[row] = np.inf
+            trials.room[row] = work.room[row] if attempt.kind <= REVISION else -np.inf
+            trials.room[row] = np.inf if core.is_wary and trials.room[row] > 0 else trials.room[row]
         copy(waiting, work.trying)
-        count = len(waiting)
-        for plan in attempt.plans:
-            trying, count = work.trying[:count], 0
-            follow(core.check, plan, trials, trying, members)
-            for row in trying:
-                # V vouches under any errors, and in one period they cannot differ by much.
-                if trials.passes[row] and trials.periods[row] > 1:
-                    trying[count], count = row, count + 1
-            if not count:
-                break
+        follow_all(core.check, attempt.plans, trials, work.trying[: len(waiting)], len(outcomes), members)
         count = 0
         for row in waiting:
             if trials.passes[row] or trials.loss[row] < trials.budget[row]:
-                work.least_loss[row] = trials.loss[row]
+                work.least_loss[row], work.taken[row] = trials.loss[row], index
                 for j in range(controls.shape[1]):
                     controls[row, j] = min(max(trials.held[row, j], limits[0, j]), limits[1, j])
             if trials.passes[row]:
                 outcomes[row, 0] = CORRECTED if attempt.kind <= REVISION else BACKUP
-            else:
+            elif attempt.kind != RESCUE or trials.spent[row] < core.patience:
                 waiting[count], count = row, count + 1
         waiting = waiting[:count]
 
@@ -224,7 +200,7 @@ def propose(
         if not _is_valid(core.quaternion, states[row], wanted[row]):
             return False
     _set_starts(core, work, states, memory, has_controls and core.is_watched)
-    needed = work.every[: len(states) if has_controls or len(core.attempts) == 0 or core.doubts_fallbacks else 0]
+    needed = work.every[: len(states) if has_controls or len(core.attempts) == 0 else 0]
     place(work.trials.rollouts, needed, members)
     update(core.check.model, work.trials.rollouts, needed, members, False, LIE)
     for row in range(len(states)):

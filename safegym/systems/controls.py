@@ -16,6 +16,8 @@ MAX_VERTICES = 1024
 """The search expands every vertex at every level, so its cost grows with their number."""
 MAX_CONTROLS = 10
 TOLERANCE = 1e-9
+_MOST_HULL_CONTROLS = 4
+"""With more, the hull of some choices can have millions of faces. It only guides the search for a rest point."""
 
 
 @dataclass(frozen=True)
@@ -74,16 +76,41 @@ class ControlSet:
         self.high = np.array([control.high for control in controls])
         self.middle, self.half_range = (self.high + self.low) / 2, (self.high - self.low) / 2
         self.kind = projection.FINITE if choices is not None else projection.POLYTOPE if polytope else projection.BOX
-        self.is_box = self.kind == projection.BOX
+        self.is_box, self.is_finite = self.kind == projection.BOX, self.kind == projection.FINITE
         self.faces, self.offsets = np.empty((0, len(controls))), np.empty(0)
-        """``faces @ action <= offsets``: what the polytope adds to the box."""
+        """``faces @ action <= offsets``: what the polytope, or the hull of the choices, adds to the box."""
         if choices is not None:
-            self.vertices = _table(choices, "choices").copy()
+            self._list(choices, controls, polytope)
         elif polytope is None:
             self.vertices = np.array(list(itertools.product(*zip(self.low, self.high, strict=True))))
         else:
             self._cut(polytope)
         self.vertices.flags.writeable = False
+
+    def _list(self, choices: ArrayLike, controls: Sequence[Control], polytope: Polytope | None) -> None:
+        if polytope is not None:
+            raise ValueError("choices already say which controls exist, so leave out control_polytope")
+        try:
+            given = np.array(choices, float)
+        except (TypeError, ValueError):
+            given = np.empty(0)
+        # A single control's choices need no brackets of their own.
+        self.vertices = _table(given[:, None] if given.ndim == len(controls) == 1 else given, "choices")
+        if self.vertices.shape[1] != len(controls):
+            raise ValueError(
+                f"each of the choices needs {len(controls)} numbers, one for each control; got {choices!r}"
+            )
+        if len(np.unique(self.vertices, axis=0)) < max(2, len(self.vertices)):
+            raise ValueError(f"choices must be at least two, and all different; got {choices!r}")
+        for row, j in np.argwhere((self.vertices < self.low) | (self.vertices > self.high)):
+            raise ValueError(
+                f"choices[{row}] has {controls[j].name}={self.vertices[row, j]:g}, beyond its limits of "
+                f"{self.low[j]:g} to {self.high[j]:g}"
+            )
+        actions = self.to_action(self.vertices)
+        if len(controls) <= _MOST_HULL_CONTROLS and np.linalg.matrix_rank(actions - actions[0]) == len(controls):
+            hull = Polytope.from_vertices(actions)
+            self.faces, self.offsets = np.array(hull.matrix), np.array(hull.bounds)
 
     def _cut(self, polytope: Polytope) -> None:
         from scipy.optimize import linprog
@@ -130,7 +157,7 @@ class ControlSet:
         return nearest
 
     def drawn_in(self, actions: NDArray[np.float64], reserve: float = 0.0) -> NDArray[np.float64]:
-        """A backup's control for each row of actions: see `projection.draw_in`."""
+        """Each row of actions as a control in the set, or in the hull of its choices: see `projection.draw_in`."""
         controls = np.array(actions, float, order="C")
         projection.draw_rows_in(self.compiled, reserve, controls)
         return controls

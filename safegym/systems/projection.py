@@ -168,17 +168,24 @@ def _to_actions(controls: Controls, control: Vector, point: Vector) -> None:
     point[len(control)] = 0.0
 
 
+@inner
+def _distance(controls: Controls, a: Vector, b: Vector) -> float:
+    total = 0.0
+    for j in range(len(a)):
+        total += ((a[j] - b[j]) / (controls.limits[1, j] - controls.limits[0, j])) ** 2
+    return total
+
+
 @inlined
 def _choose(controls: Controls, problem: Problem, first: int, last: int, control: Vector) -> bool:
     """Of a finite set, the nearest among the members that fall least short of the rows."""
     best, least, nearest = 0, np.inf, np.inf
     for index in range(len(controls.vertices)):
-        choice, shortfall, distance = controls.vertices[index], _TOLERANCE, 0.0
+        choice, shortfall = controls.vertices[index], _TOLERANCE
         _to_actions(controls, choice, problem.point)
         for row in range(first, last):
             shortfall = max(shortfall, -dot(problem.point, problem.normals[row]) - problem.offsets[row])
-        for j in range(len(control)):
-            distance += ((choice[j] - control[j]) / (controls.limits[1, j] - controls.limits[0, j])) ** 2
+        distance = _distance(controls, choice, control)
         if shortfall < least or (shortfall == least and distance < nearest):
             best, least, nearest = index, shortfall, distance
     copy(controls.vertices[best], control)
@@ -255,10 +262,23 @@ def draw_in(controls: Controls, reserve: float, action: Vector) -> None:
         action[j] = min(max(control + (1 - share) * (center[j] - control), limits[0, j]), limits[1, j])
 
 
+@inner
+def snap(controls: Controls, control: Vector) -> None:
+    """Move a control to the nearest of a finite set's choices."""
+    best, nearest = 0, np.inf
+    for index in range(len(controls.vertices)):
+        distance = _distance(controls, controls.vertices[index], control)
+        if distance < nearest:
+            best, nearest = index, distance
+    copy(controls.vertices[best], control)
+
+
 @inlined
 def allow(controls: Controls, control: Vector) -> None:
-    """Draw a control within the limits into the set, as `draw_in` does an action."""
-    if controls.kind != BOX:
+    """Draw a control within the limits into the set, as a backup does its action."""
+    if controls.kind == FINITE:
+        snap(controls, control)
+    elif controls.kind != BOX:
         for j in range(len(control)):
             low, high = controls.limits[0, j], controls.limits[1, j]
             control[j] = (2 * control[j] - low - high) / (high - low)

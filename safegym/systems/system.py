@@ -90,6 +90,8 @@ class System(_Parameterised):
     controls: ClassVar[tuple[Control, ...]]
     control_polytope: ClassVar[Polytope | None] = None
     """Further limits on the controls, within their box."""
+    choices: ClassVar[Sequence[Sequence[float]] | None] = None
+    """If given, only these controls exist. Action i of a `Discrete` space is ``choices[i]``."""
     quaternion: ClassVar[tuple[str, ...]] = ()
     """The names (w, x, y, z) of four states that form a unit quaternion."""
     mirrors: ClassVar[tuple[Mirror, ...]] = ()
@@ -166,7 +168,7 @@ class System(_Parameterised):
         return tuple(variables)
 
     def _check_on_samples(self) -> None:
-        x = self.region.spread(PROBES)
+        x, control = self.region.spread(PROBES), self.vertices[0]
         with np.errstate(all="ignore"):
             finite = np.isfinite(np.c_[self.f(x) + self.g(x).sum(-1), self.c(x)])
         if not finite.all():
@@ -175,7 +177,7 @@ class System(_Parameterised):
             raise ValueError(f"{self.name}: {part} is not finite at {self.region.describe(x[row])}")
         with np.errstate(all="ignore"):
             for w in (self.errors.low, self.errors.high) if self.errors.parameters else ():
-                if not all(np.isfinite(rate).all() for rate in self.functions("numpy").rate(x.T, self.vertices[0], w)):
+                if not all(np.isfinite(rate).all() for rate in self.functions("numpy").rate(x.T, control, w)):
                     raise ValueError(f"{self.name}: the dynamics are not finite at an end of uncertainty.parameters")
         if self.body:
             require_translation(self.equations)
@@ -216,11 +218,14 @@ class System(_Parameterised):
 
     @functools.cached_property
     def control_set(self) -> ControlSet:
-        return ControlSet(self.controls, self.control_polytope)
+        try:
+            return ControlSet(self.controls, self.control_polytope, self.choices)
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from None
 
     @property
     def vertices(self) -> NDArray[np.float64]:
-        """The corners of the control set, (M, nu)."""
+        """The corners of the control set, or its choices, (M, nu)."""
         return self.control_set.vertices
 
     @functools.cached_property
@@ -336,7 +341,7 @@ class _WithActuators(System):
             actuators.append(State(name, control.low, control.high, control.unit, saturated=True))
         shared = {
             name: getattr(plant, name)
-            for name in ("controls", "control_set", "quaternion", "errors", "enclosed", "body")
+            for name in ("controls", "control_set", "choices", "quaternion", "errors", "enclosed", "body")
         }
         vars(self).update(shared, states=(*plant.states, *actuators), dt=plant.default_period, lagging=[])
         vars(self).update(uncertainty=plant.uncertainty)

@@ -96,6 +96,8 @@ class BackupTrainer:
 
         best: dict[bool, Rest] = {}
         found = list(equilibria.candidates(self._system, self._chart, self._safe[:1024], period, self._rng))
+        if self._system.control_set.is_finite:
+            found += [rest.model_copy(update={"is_reached": False}) for rest in found if not self._system.body]
         # Where few states can be kept safe, it takes more of them to tell controllers apart.
         share = max((merit(rest, _TRIAL_STARTS) for rest in found), default=0.0)
         starts = int(min(_HELD_OUT, _TRIAL_STARTS / max(share, 1e-3)))
@@ -134,7 +136,7 @@ class BackupTrainer:
         # Long enough to see most violations, and to come near to rest.
         if len(failures):
             steps = max(steps, min(1.5 * np.quantile(failures, 0.97), 10 * steps))
-        if policy.rest and is_kept.any():
+        if policy.can_rest and is_kept.any():
             steps = max(steps, np.median(outcomes.end[is_kept]))
         return self._merit(outcomes, is_kept), int(steps)
 
@@ -156,7 +158,7 @@ class BackupTrainer:
 
     def _preference(self, policy: Policy) -> float:
         """Between walls, a backup that returns to one point never leaves the plant at one, so it wins a near tie."""
-        if policy.opponent:
+        if not policy.can_rest:
             return self._measure(policy)[0] * (1 + _DRIFT * bool(policy.rest and policy.rest.regulated.all()))
         assert policy.rest is not None
         region, relevant = self._system.region, self._system.equations.relevant

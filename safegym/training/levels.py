@@ -23,17 +23,10 @@ def lost_states(cbf: FrozenCBF, seeds: Floats, generations: int, rng: np.random.
     Many climb apart from each other, each by its own step size, since V has many errors and the worst may be narrow.
     """
     region, core = cbf.system.extended.region, rollout_check(cbf)
-    barrier, backup = (
-        core.check.model.cbfs[0].barrier,
-        next(a for a in core.attempts if a.kind == FALLBACK).plans[0].backup,
-    )
-    core = dataclasses.replace(
-        core,
-        attempts=(
-            *core.attempts,
-            *pushes(cbf.system.extended, backup, cbf.policy.scenarios if cbf.policy else (), FALLBACK, 1.0),
-        ),
-    )
+    barrier, fallbacks = core.check.model.cbfs[0].barrier, [one for one in core.attempts if one.kind == FALLBACK]
+    scenarios = cbf.policy.scenarios if cbf.policy else ()
+    saving = pushes(cbf.system.extended, fallbacks[0].plans[0].backup, scenarios, FALLBACK, 1.0)
+    core = dataclasses.replace(core, admissions=(*fallbacks, *saving))
     seeds = seeds[region.contains(seeds)]
     order, x = barriers.value(barrier, seeds).argsort()[::-1], seeds[:0]
     for part in np.array_split(order, max(1, len(order) // 1000)):

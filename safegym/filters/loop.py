@@ -1,5 +1,6 @@
 """`ControlLoop`: a filter with the memory that a robot's own loop needs."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,12 @@ class ControlLoop:
             rows: With several plants, which of them.
         """
         self._memory[rows] = new_memory(self.safety.system, len(self._memory[rows]), under_way, actuators)
+
+    def fork(self) -> "ControlLoop":
+        """A loop with a copy of this one's memory, to try a control that will not be sent."""
+        twin = copy.copy(self)
+        twin._memory = self._memory.copy()
+        return twin
 
     def __call__(self, x: ArrayLike, u: ArrayLike, rows: Any = ..., *, scene: Scenes | None = None) -> FilterResult:
         """Filter u at the estimate x. With several plants, `rows` may say which of them these are for."""

@@ -14,8 +14,10 @@ Agent = Callable[[Floats], Floats]
 
 
 def random_controls(system: System, count: int, rng: np.random.Generator) -> Floats:
-    """Uniform in the box of limits, then moved into the control set."""
+    """Uniform in the box of limits, then moved into the control set; or among the choices, each as likely."""
     controls = system.control_set
+    if controls.is_finite:
+        return rng.choice(controls.vertices, count)
     return controls.nearest(rng.uniform(controls.low, controls.high, (count, len(controls.low))))
 
 

@@ -36,19 +36,22 @@ class SamplingOptimiser:
     def optimise(self, score: Callable[[Tensor], Tensor], mean: Tensor, generator: torch.Generator) -> Plan:
         """Maximise ``score``, which maps (N, samples, steps, nu) to (N, samples), from `mean` (N, steps, nu)."""
         limits = self.control_set
-        low, high, middle, half, faces, offsets, center = (
+        low, high, middle, half, faces, offsets, vertices = (
             mean.new_tensor(part)
             for part in (
                 *(limits.low, limits.high, limits.middle, limits.half_range),
-                *(limits.faces, limits.offsets, limits.vertices.mean(0)),
+                *(limits.faces, limits.offsets, limits.vertices),
             )
         )
+        center = mean.new_tensor(limits.vertices.mean(0))
 
         def allowed(controls: Tensor) -> Tensor:
-            """Clip to the box, then draw towards the centre until inside the polytope."""
+            """Clip to the box, then draw towards the centre until inside the polytope; or take the nearest choice."""
             controls = controls.clamp(low, high)
             if limits.is_box:
                 return controls
+            if limits.is_finite:
+                return vertices[torch.cdist(controls / half, vertices / half).argmin(-1)]
             reach = ((controls - center) / half) @ faces.T / (offsets - faces @ ((center - middle) / half))
             return center + (controls - center) / reach.amax(-1, keepdim=True).clamp(min=1)
 

@@ -18,6 +18,7 @@ class _Navigating(Simulated):
     """What both envs add to those of a system. List it before them among the bases."""
 
     simulation: Navigation
+    observes_state = False
 
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium as gym
@@ -17,6 +18,7 @@ from safegym.envs.simulation import ONLY_ROW, Simulation
 from safegym.envs.task import Task
 from safegym.rendering.drawn import Drawn
 from safegym.rendering.episode import Snapshot
+from safegym.systems.obstacles import BALL, COLUMNS
 from safegym.systems.plants.skid_steer import SkidSteer
 from safegym.systems.scene import Scene
 
@@ -35,9 +37,10 @@ _START_ATTEMPTS = 10_000
 Points = NDArray[np.complex128]
 
 
-def _crowd(positions: Points, velocities: Points, radius: float) -> Scene:
-    centres, moves = (np.column_stack([points.real, points.imag]) for points in (positions, velocities))
-    return Scene(centres, radius, moves)
+def _crowd(walkers: Iterable[tuple[complex, complex]], radius: float) -> Scene:
+    """Of positions and velocities. `Scene`'s own checks would take longer than the filter does."""
+    rows = [(at.real, at.imag, 0.0, radius, velocity.real, velocity.imag, 0.0, BALL) for at, velocity in walkers]
+    return Scene._of(np.array(rows, float).reshape(1, -1, COLUMNS), 2)
 
 
 class PedestrianEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
@@ -57,6 +60,7 @@ class PedestrianEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.fl
 
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
+    observes_state = False
 
     def __init__(
         self,
@@ -102,7 +106,7 @@ class PedestrianEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.fl
 
     @property
     def position(self) -> complex:
-        return complex(*self._batch.states[0, :2])
+        return complex(self._batch.states.item(0), self._batch.states.item(1))
 
     @property
     def goal(self) -> dict[str, float]:
@@ -113,8 +117,9 @@ class PedestrianEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.fl
 
     def scene(self) -> Scene:
         """The tracks that the observation shows, in the world's frame."""
-        positions, velocities = self._tracks[:, abs(self._tracks[0] - self.position) <= TRACKING_RANGE]
-        return _crowd(positions, velocities, PEDESTRIAN_RADIUS + _MARGIN_DEVIATIONS * self._noise[0, 0])
+        here, tracks = self.position, zip(*self._tracks.tolist(), strict=True)
+        near = [track for track in tracks if abs(track[0] - here) <= TRACKING_RANGE]
+        return _crowd(near, PEDESTRIAN_RADIUS + _MARGIN_DEVIATIONS * self._noise.item(0))
 
     def _clearance(self, offsets: Points) -> float:
         return float(abs(offsets).min(initial=100.0)) - (PEDESTRIAN_RADIUS + SkidSteer.body.radius)
@@ -183,7 +188,7 @@ class PedestrianEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.fl
         return observation, progress, terminated, False, outcome_info(clearance, collided, outside, arrived)
 
     def snapshot(self) -> Snapshot:
-        crowd = _crowd(self.positions, self.velocities, PEDESTRIAN_RADIUS)
+        crowd = _crowd(zip(self.positions, self.velocities, strict=True), PEDESTRIAN_RADIUS)
         return dataclasses.replace(self.simulation.snapshot(self._batch, 0, self.episode), obstacles=crowd)
 
     def make_scene(self, size: tuple[int, int]) -> Any:

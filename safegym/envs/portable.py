@@ -12,5 +12,5 @@ class Portable(CloudpickleWrapper):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self.fn(*arguments)
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.fn(*arguments, **keywords)

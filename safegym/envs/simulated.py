@@ -21,6 +21,8 @@ class Simulated(Filterable):
     """What both envs expose of their simulation."""
 
     simulation: Simulation
+    observes_state = True
+    """Whether the observation is the state, and then any waypoint."""
     _batch: Batch
     _simulate: Callable[..., Simulation] = Simulation
     _reset_options: tuple[str, ...] = ("state",)
@@ -44,7 +46,7 @@ class Simulated(Filterable):
 
     @property
     def vertices(self) -> Floats:
-        """The corners of the control set in physical units, (M, nu)."""
+        """The corners of the control set, or the choices, in physical units, (M, nu)."""
         return self.system.vertices
 
     def f(self, x: Any) -> Any:
@@ -54,10 +56,11 @@ class Simulated(Filterable):
         return self.system.g(x)
 
     def to_control(self, action: ArrayLike) -> Floats:
-        return self.simulation.to_control(action)
+        return self.simulation.actions.to_control(action)
 
-    def to_action(self, control: ArrayLike) -> Floats:
-        return self.simulation.to_action(control)
+    def to_action(self, control: ArrayLike) -> Any:
+        """For a system with choices, the action of the nearest one."""
+        return self.simulation.actions.to_action(control)
 
     def model(self) -> EnvModel:
         return EnvModel(self.system, self.dt, self.normalize_actions)

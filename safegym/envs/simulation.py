@@ -14,6 +14,7 @@ from safegym.codegen.integrator import Stepping
 from safegym.codegen.structs import Struct
 from safegym.codegen.threads import over_rows
 from safegym.envs import kernels
+from safegym.envs.actions import Actions, ChoiceActions, ScaledActions
 from safegym.envs.catalog import JOURNEYS, TASKS
 from safegym.envs.draws import SEEDS
 from safegym.envs.kernels import Batch
@@ -61,19 +62,20 @@ class Simulation:
         region, controls, waypoints = system.region, system.control_set, self.task.waypoints
 
         self.goal_states = [region.index(name) for name in waypoints[0]]
-        self.goals, weights = np.zeros((len(waypoints), len(region.low))), np.zeros(len(region.low))
+        self.goals, self.reaches = np.zeros((len(waypoints), len(region.low))), np.full(len(region.low), np.inf)
         self.goals[:, self.goal_states] = [[waypoint[name] for name in waypoints[0]] for waypoint in waypoints]
         self.steps_per_goal = max(1, round(self.task.waypoint_seconds / self.stepping.period))
         for name, i in zip(waypoints[0], self.goal_states, strict=True):
             reach = self.task.reach[name] if isinstance(self.task.reach, Mapping) else self.task.reach
-            weights[i] = (reach or (region.high[i] - region.low[i]) / 4) ** -2
+            self.reaches[i] = reach or (region.high[i] - region.low[i]) / 4
         self._observed = np.arange(len(region.low))
         self._observed_goals = np.array(self.goal_states if len(waypoints) > 1 else [], np.int64)
-        periodic, noise = [state.periodic for state in system.states], system.errors.noise
+        periodic, noise, weights = [state.periodic for state in system.states], system.errors.noise, self.reaches**-2
         self._states = np.array([region.low, region.high, region.exit_low, region.exit_high, weights, periodic, noise])
         self._planned = self._states
-        self.offset, self.gain = controls.scaling(normalize_actions)
-        self._controls = np.array([controls.low, controls.high, self.offset, self.gain, controls.middle])
+        actions = ChoiceActions(system) if controls.is_finite else ScaledActions(system, normalize_actions)
+        self.actions: Actions = actions
+        self._controls = np.array([controls.low, controls.high, actions.offset, actions.gain, controls.middle])
 
         self._attempts_in_ranges = 0 if self.task.start is None else _ATTEMPTS if task else _ATTEMPTS_IN_USUAL_RANGES
         self._start_low, self._start_high = region.rest.copy(), region.rest.copy()
@@ -137,18 +139,10 @@ class Simulation:
             high = np.r_[high, np.maximum(high[self.goal_states], shown.max(0))]
         return low, high
 
-    def spaces(self) -> tuple[gym.spaces.Box, gym.spaces.Box]:
+    def spaces(self) -> tuple[gym.spaces.Box, gym.Space[Any]]:
         """The observation space and the action space."""
-        controls = self.system.control_set
-        bounds = self._observation_bounds(), (self.to_action(controls.low), self.to_action(controls.high))
-        observations, actions = (gym.spaces.Box(a.astype(np.float32), b.astype(np.float32)) for a, b in bounds)
-        return observations, actions
-
-    def to_control(self, action: ArrayLike) -> Floats:
-        return self.offset + self.gain * np.asarray(action, dtype=float)
-
-    def to_action(self, control: ArrayLike) -> Floats:
-        return (np.asarray(control, dtype=float) - self.offset) / self.gain
+        low, high = self._observation_bounds()
+        return gym.spaces.Box(low.astype(np.float32), high.astype(np.float32)), self.actions.space()
 
     def goal(self, batch: Batch, row: int) -> dict[str, float]:
         """The values that the task now asks of a row, by state name."""
@@ -159,31 +153,19 @@ class Simulation:
         state = batch.states[row, : len(self.system.states)]
         return episode.snapshot(state, self.goal(batch, row), self.stepping.period)
 
-    def _allowed(self, actions: Floats) -> Floats:
-        """The actions, moved into a polytope of controls. The kernel clips them to a box."""
-        controls = self.system.control_set
-        if controls.is_box:
-            return actions
-        return self.to_action(controls.nearest(self.to_control(np.nan_to_num(actions))))
-
     def step(self, batch: Batch, actions: Floats, ended: Flags) -> None:
         """Advance the rows that have not ended. The others must be restarted next."""
-        if not np.isfinite(actions).all() and (bad := ~np.isfinite(actions).all(1) & ~ended).any():
-            raise ValueError(f"the action is not finite: {actions[bad][0]}")
-        step, allowed = self._step_rows, np.ascontiguousarray(self._allowed(actions))
+        self.actions.check_rows(actions, ended)
+        step, allowed = self._step_rows, np.ascontiguousarray(self.actions.allowed(actions))
         batch.elapsed[ended] = -1
         over_rows(lambda rows: step(batch, allowed, rows.start, rows.stop), len(actions), 1024)
 
-    def step_one(self, batch: Batch, action: ArrayLike) -> Floats:
+    def step_one(self, batch: Batch, action: ArrayLike) -> Any:
         """`step` for a single row. Return the action as it was read."""
-        values, shape = np.array(action, dtype=float, ndmin=1), self.offset.shape
-        if values.shape != shape:
-            raise ValueError(f"the action must have shape {shape}, got {np.shape(action)}")
-        if not all(map(math.isfinite, values.tolist())):
-            raise ValueError(f"the action is not finite: {values}")
+        values = self.actions.read_one(action)
         if batch.elapsed[0] < 0:
             raise gym.error.ResetNeeded("call reset before step")
-        self._step_rows(batch, self._allowed(values[None]), 0, 1)
+        self._step_rows(batch, self.actions.allowed(values[None]), 0, 1)
         return values
 
     def restart(self, batch: Batch, rows: Rows, draw: Draw, admits: Admits | None, forced: Floats | None) -> None:

@@ -19,12 +19,14 @@ from safegym.rendering.episode import Snapshot
 from safegym.systems.system import System
 
 
-class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float32]]):
+class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], Any]):
     """A system and a task as an env. The observation is the state; actions are [−1, 1] unless told otherwise.
 
     A step is several RK4 substeps, and ``info["constraint"]`` is the least c after any of them. A violation
     terminates with ``info["cost"]`` 1.0, and leaving the domain terminates with ``info["out_of_domain"]``. With
     ``terminate_on_violation=False``, each step in violation costs 1.0 and keeps its reward, and the episode goes on.
+
+    With `choices`, the action space is Discrete, and action i applies ``choices[i]``.
 
     The plant has the errors that the system's `uncertainty` declares. With noise, the observation is an estimate.
     """
@@ -46,7 +48,7 @@ class SystemEnv(Drawn, Simulated, gym.Env[NDArray[np.float32], NDArray[np.float3
         self.simulation = self._simulate(system, task, params, dt, normalize_actions, terminate_on_violation)
         self.observation_space, self.action_space = self.simulation.spaces()
         self.set_rendering(render_mode, self.dt)
-        self._batch, self._action = self.simulation.new_batch(1), np.zeros(len(self.system.controls))
+        self._batch, self._action = self.simulation.new_batch(1), np.zeros(self.simulation.actions.shape)
 
     @property
     def state(self) -> Floats:

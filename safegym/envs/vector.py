@@ -77,7 +77,7 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._batch = self.simulation.new_batch(self.num_envs)
-        self._actions = np.zeros((num_envs, len(self.system.controls)))
+        self._actions = np.zeros((num_envs, *self.simulation.actions.shape))
         self._ended, self._streams = np.zeros(num_envs, bool), _Streams(*self._batch.estimates.shape)
 
     @property
@@ -142,8 +142,9 @@ class SystemVectorEnv(Simulated, Framed, VectorEnv[Any, Any, Any]):
         self._actions, outcome = values, self._batch.outcome
         if self.render_mode is not None:
             marks = outcome[:, COST] > 0, outcome[:, OUTSIDE] > 0
-            for row, step in enumerate(zip(self.state, self.to_control(values), *marks, strict=True)):
-                self._episodes[row].add(*step)
+            states = self.state
+            for row in np.flatnonzero(~self._ended).tolist():
+                self._episodes[row].add(states[row], self.to_control(values[row]), marks[0][row], marks[1][row])
         self._restart(np.flatnonzero(self._ended))
 
         rewards, terminated = outcome[:, REWARD].copy(), outcome[:, TERMINATED] > 0

@@ -7,11 +7,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from safegym.arrays import Floats
+from safegym.arrays import Flags, Floats
 from safegym.cbf import identity, storage
 from safegym.cbf.frozen import AnyCBF
 from safegym.codegen.jit import kernel
 from safegym.codegen.structs import Matrix, Vector
+from safegym.envs.actions import Actions, ScaledActions, choice_actions
+from safegym.envs.filterable import EnvModel
 from safegym.filters.loop import ControlLoop
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterResult, FilterStatus
@@ -20,6 +22,7 @@ from safegym.systems.scene import Scene
 from safegym.systems.system import System
 
 _PASSED = int(FilterStatus.PASSED)
+_FLOAT32_ROUNDING = float(np.finfo(np.float32).eps)
 
 
 def step_report(applied: Any, status: Any, value: Any, cost: Any, interventions: Any) -> dict[str, Any]:
@@ -71,52 +74,127 @@ def _to_controls(table: Matrix, actions: Vector, controls: Vector) -> None:
 
 
 class ActionFilter:
-    """A `ControlLoop` between actions, where a control is offset + gain·action."""
+    """A `ControlLoop` between an env's actions. Each kind of action space has its subclass; see `action_filter`."""
 
-    def __init__(
-        self, loop: ControlLoop, space: gym.Space[Any], plant: System, normalized: bool, penalty: float
-    ) -> None:
-        controls, system = loop.safety.system.control_set, loop.safety.system
-        if not isinstance(space, gym.spaces.Box) or space.shape != controls.low.shape or space.dtype.kind != "f":
-            raise ValueError(
-                f"the action space must be a float Box of {system.name}'s {len(controls.low)} controls, got {space}"
-            )
+    def __init__(self, loop: ControlLoop, space: gym.Space[Any], actions: Actions, penalty: float) -> None:
         if not 0 <= penalty < math.inf:
             raise ValueError(f"penalty must be zero or positive, got {penalty}")
-        self.loop, self.space, self.penalty = loop, space, penalty
-        self.offset, self.gain = plant.control_set.scaling(normalized)
-        self.low, self.high = (controls.low - self.offset) / self.gain, (controls.high - self.offset) / self.gain
-        slop = 1e-6 * (abs(self.low) + abs(self.high))
-        if (space.low > self.low + slop).any() or (space.high < self.high - slop).any():
-            raise ValueError(
-                f"the env's actions, {space.low} to {space.high}, do not reach {system.name}'s control limits, "
-                f"{controls.low} to {controls.high}, which the filter counts on"
-            )
-        # The space's float32 bounds can lie a rounding error outside the limits.
-        columns = self.offset, self.gain, self.low - slop, self.high + slop, controls.low, controls.high
-        self._table = np.stack(columns, 1)
+        self.loop, self.space, self.actions, self.penalty = loop, space, actions, penalty
+        self._controls = loop.safety.system.control_set
+
+    def read_one(self, action: Any) -> tuple[Any, np.dtype[Any]]:
+        """One action as the env can take it, and the type in which to report it."""
+        raise NotImplementedError
+
+    def dtype_for(self, actions: Any) -> np.dtype[Any]:
+        """The type in which to apply and report what takes the place of this array of actions."""
+        raise NotImplementedError
+
+    def to_control(self, action: Any) -> Floats:
+        return self.actions.to_control(action)
 
     def __call__(
         self, state: Floats, action: Any, several: bool = False, rows: Any = ..., scene: Scene | None = None
     ) -> FilterResult:
         """The action to apply in place of each one given, its status and V. A passed action keeps its value."""
-        wanted = np.ascontiguousarray(action, float)
-        control = np.empty(wanted.shape)
-        _to_controls.unchecked(self._table, wanted.ravel(), control.ravel())
+        control = self.to_control(action)
         safe, status, value = (
             self.loop.among(state, control) if several else self.loop(state, control, rows, scene=scene)
         )
-        if wanted.ndim == 1 and status == FilterStatus.PASSED:
+        if control.ndim == 1 and status == _PASSED:
             return FilterResult(action, status, value)
-        applied = ((safe - self.offset) / self.gain).astype(self.space.dtype)
-        if wanted.ndim > 1:
-            applied = np.where(status[:, None] == FilterStatus.PASSED, action, applied)
+        applied = self.actions.to_action(safe).astype(self.space.dtype)
+        if control.ndim > 1:
+            applied = np.where(status == _PASSED, action.T, applied.T).T
         return FilterResult(applied, status, value)
 
-    def to_control(self, action: Any) -> Floats:
-        return self.offset + self.gain * np.asarray(action, float)
+    def masks(self, state: Floats, several: bool = False, rows: Any = ..., scene: Scene | None = None) -> Flags:
+        """Which choices would pass, (choices,) or a row for each plant; where none would, those applied instead."""
+        if not self._controls.is_finite:
+            raise TypeError(f"action_masks needs a system with choices, and {self.loop.safety.system.name} has none")
+        choices, results = self._controls.vertices, []
+        for choice in choices:
+            trial, control = self.loop.fork(), np.tile(choice, (len(state), 1)) if self.loop.plants else choice.copy()
+            results.append(trial.among(state, control) if several else trial(state, control, rows, scene=scene))
+        passes = np.array([result.status == _PASSED for result in results]).T
+        if (has_any := passes.any(-1, keepdims=True)).all():
+            return passes
+        applied = [(result.control[..., None, :] == choices).all(-1) for result in results]
+        return np.where(has_any, passes, np.any(applied, 0))
 
     def cost_of(self, action: Any, applied: Any) -> Any:
         """The penalty: its weight times the mean squared correction, in normalised units."""
-        correction = (np.clip(action, self.low, self.high) - applied) / (self.high - self.low) * 2
-        return self.penalty * np.square(correction).mean(-1)
+        wanted = self.to_control(action).clip(self._controls.low, self._controls.high)
+        return self.penalty * np.square((wanted - self.to_control(applied)) / self._controls.half_range).mean(-1)
+
+
+class _BoxFilter(ActionFilter):
+    def __init__(self, loop: ControlLoop, space: gym.Space[Any], plant: EnvModel, penalty: float) -> None:
+        controls, name = loop.safety.system.control_set, loop.safety.system.name
+        if not isinstance(space, gym.spaces.Box) or space.shape != controls.low.shape or space.dtype.kind != "f":
+            raise ValueError(
+                f"the action space must be a float Box of {name}'s {len(controls.low)} controls, or Discrete with an "
+                f"action for each of a system's choices; got {space}"
+            )
+        super().__init__(loop, space, actions := ScaledActions(plant.system, plant.normalize_actions), penalty)
+        low, high = actions.to_action(controls.low), actions.to_action(controls.high)
+        # The space's float32 bounds can lie a rounding error outside the limits.
+        slop = 1e-6 * (abs(low) + abs(high))
+        needed = controls.vertices if controls.is_finite else np.array([controls.low, controls.high])
+        reached = actions.to_action(needed)
+        if (space.low > reached + slop).any() or (space.high < reached - slop).any():
+            raise ValueError(
+                f"the env's actions, {space.low} to {space.high}, do not reach {name}'s "
+                f"{'choices' if controls.is_finite else 'control limits'}, {needed.min(0)} to {needed.max(0)}, which "
+                "the filter counts on"
+            )
+        self._table = np.stack([actions.offset, actions.gain, low - slop, high + slop, controls.low, controls.high], 1)
+        self._shape, self._dtype = space.shape, space.dtype
+        self._rounding = _FLOAT32_ROUNDING * np.maximum(abs(controls.low), abs(controls.high))
+
+    def read_one(self, action: Any) -> tuple[Any, np.dtype[Any]]:
+        given = np.asarray(action)
+        if given.shape != self._shape:
+            if given.shape or self._shape != (1,):
+                raise ValueError(f"the action must have shape {self._shape}, got {given.shape}")
+            action = np.array([action])
+        return action, self.dtype_for(given)
+
+    def dtype_for(self, actions: Any) -> np.dtype[Any]:
+        # A passed action keeps its precision, and a corrected one is reported in the same type.
+        return np.promote_types(actions.dtype, self._dtype)
+
+    def to_control(self, action: Any) -> Floats:
+        wanted = np.ascontiguousarray(action, float)
+        control = np.empty(wanted.shape)
+        _to_controls.unchecked(self._table, wanted.ravel(), control.ravel())
+        return self._as_choices(control) if self._controls.is_finite else control
+
+    def _as_choices(self, control: Floats) -> Floats:
+        """The choice in place of each control that only float32's rounding keeps from it."""
+        choices = self._controls.vertices
+        is_same = (abs(control[..., None, :] - choices) <= self._rounding).all(-1)
+        return np.where(is_same.any(-1, keepdims=True), choices[is_same.argmax(-1)], control)
+
+
+class _DiscreteFilter(ActionFilter):
+    def __init__(self, loop: ControlLoop, space: gym.spaces.Discrete[Any], plant: EnvModel, penalty: float) -> None:
+        system = loop.safety.system
+        super().__init__(loop, space, choice_actions(system, space), penalty)
+        if not np.array_equal(system.vertices, plant.system.vertices):
+            raise ValueError(
+                f"the CBF's choices, {system.vertices.tolist()}, are not the env's, {plant.system.vertices.tolist()}"
+            )
+        self._dtype = np.dtype(space.dtype)
+
+    def read_one(self, action: Any) -> tuple[Any, np.dtype[Any]]:
+        return self._dtype.type(self.actions.read_one(action)), self._dtype
+
+    def dtype_for(self, actions: Any) -> np.dtype[Any]:
+        return self._dtype
+
+
+def action_filter(loop: ControlLoop, space: gym.Space[Any], plant: EnvModel, penalty: float) -> ActionFilter:
+    if isinstance(space, gym.spaces.Discrete):
+        return _DiscreteFilter(loop, space, plant, penalty)
+    return _BoxFilter(loop, space, plant, penalty)

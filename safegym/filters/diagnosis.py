@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safegym.arrays import Floats
 from safegym.codegen.integrator import Stepping
+from safegym.envs.actions import ChoiceActions
 from safegym.filters.transitions import Transitions, predicted_change
 from safegym.systems.system import System
 
 _FACTORS = (0.01, 0.1, 0.2, 0.25, 1 / 3, 0.4, 0.5, 2, 2.5, 3, 4, 5, 10, 100)
+_FEW_CHOICES, _MOST_CHOICES_SWAPPED = 4, 16
 _EXPLAINED = 0.25
 """The share of the squared error that a cause may leave."""
 
@@ -24,6 +27,8 @@ class _Mistake(NamedTuple):
     states: Floats
     controls: Floats
     time: float = 1.0
+    choices: tuple[int, ...] = ()
+    """If given, the choice that the env applies in place of each."""
 
 
 def _scaled(size: int, index: int, factor: float) -> Floats:
@@ -37,10 +42,27 @@ def _swaps(names: list[str]) -> Iterator[tuple[str, Floats]]:
         yield f"{names[i]!r} and {names[j]!r} swapped", matrix
 
 
+def reorderings(system: System) -> list[tuple[int, ...]]:
+    """The wrong orders in which an env may have the choices: all for a few, or else the reverse and single swaps."""
+    numbers = range(len(system.vertices) if system.control_set.is_finite else 0)
+    if len(numbers) <= _FEW_CHOICES:
+        return list(itertools.permutations(numbers))[1:]
+    pairs = itertools.combinations(numbers if len(numbers) <= _MOST_CHOICES_SWAPPED else (), 2)
+    return [tuple(numbers[::-1]), *(tuple({i: j, j: i}.get(k, k) for k in numbers) for i, j in pairs)]
+
+
+def reordered(system: System, controls: Floats, order: ArrayLike) -> Floats:
+    """The controls that an env applies if its action i is ``choices[order[i]]``. `order` may have several rows."""
+    return system.vertices[np.take(order, ChoiceActions(system).to_action(controls), -1)]
+
+
 def _mistakes(system: System, dt: float) -> Iterator[_Mistake]:
     """The commonest first, since the first wins a tie."""
     states, controls = system.region.names, [control.name for control in system.controls]
     same_x, same_u = np.eye(len(states)), np.eye(len(controls))
+    for order in reorderings(system):
+        cause = f"the env's actions apply {system.name}'s choices in the order {', '.join(map(str, order))}"
+        yield _Mistake(cause, same_x, same_u, choices=order)
     effects = {-1.0: "negates {}", 0.0: "ignores {}"} | {k: f"scales {{}} by about {k:.2g}" for k in _FACTORS}
     for factor, effect in effects.items():
         yield _Mistake(f"the env {effect.format('the actions')}", same_x, factor * same_u)
@@ -71,9 +93,10 @@ def likely_cause(system: System, stepping: Stepping, steps: Transitions, index: 
     def error(mistake: _Mistake) -> float:
         before, after = steps.before @ mistake.states, steps.after @ mistake.states
         held = stepping._replace(period=stepping.period * mistake.time)
-        gap = system.region.change(before, after) - predicted_change(
-            system, held, before, on_time_or_late @ mistake.controls
-        )
+        controls = on_time_or_late @ mistake.controls
+        if mistake.choices:
+            controls = reordered(system, controls, mistake.choices)
+        gap = system.region.change(before, after) - predicted_change(system, held, before, controls)
         # Back in the reported units, so that shrinking a state does not shrink its error.
         squares = np.square(gap @ np.linalg.inv(mistake.states) / scales).sum(-1)
         return float(np.nan_to_num(np.quantile(squares, 0.75, axis=1), nan=np.inf).min())

@@ -23,7 +23,9 @@ _REPEATS = 100
 
 
 def read_state(get_state: GetState, env: gym.Env[Any, Any], system: System) -> Floats:
-    state = np.array(get_state(env), float, ndmin=1)
+    if (given := get_state(env)) is None:
+        raise ValueError("get_state returned None: it must return the state, and the env must have been reset")
+    state = np.array(given, float, ndmin=1)
     # An empty list is no rows.
     return state if state.size else np.empty((0, len(system.states)))
 
@@ -48,8 +50,8 @@ class _Probe(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         self.steps, self.action = self.steps + 1, np.array(action)
-        # A copy, since some envs scale their action in place.
-        return self.env.step(self.action.copy())
+        # A copy, since some envs scale their action in place. A discrete one stays a number, which can be a key.
+        return self.env.step(self.action.copy()[()])
 
     @property
     def spec(self) -> Any:  # type: ignore[override]
@@ -57,7 +59,7 @@ class _Probe(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class ForeignEnv(Filterable):
-    """Steps and resets `env`, whose actions are physical controls and whose state `get_state` reads."""
+    """Steps and resets `env`, whose actions are physical controls or choices, and whose state `get_state` reads."""
 
     def __init__(
         self, env: gym.Env[Any, Any], get_state: GetState, get_scene: GetScene | None, safety: SafetyFilter

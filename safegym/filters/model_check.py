@@ -3,6 +3,7 @@
 Over a window of steps, each state's change is regressed on the model's terms for it: a constant, the drift, the
 integrator's higher orders and each control's share. One fit is free; the other keeps the terms' gains within what a
 merely imperfect model needs. The model is refuted if the free fit is far better. Noise and bumps spoil both fits alike.
+No gain explains choices in the wrong order, so the free fit may also reorder them.
 
 A wrong model is wrong from the start, so a state is left alone once a window has confirmed it, and each window needs
 stronger evidence than the one before. The chance of a false alarm therefore stays bounded however long the run is.
@@ -17,7 +18,7 @@ from scipy.optimize import lsq_linear
 from scipy.special import betaincinv
 
 from safegym.arrays import Flags, Floats
-from safegym.filters.diagnosis import likely_cause
+from safegym.filters.diagnosis import likely_cause, reordered, reorderings
 from safegym.filters.transitions import Transitions, predicted_change
 from safegym.systems.system import System
 
@@ -38,6 +39,7 @@ _RESOLUTION = 0.15
 """A window confirms a state if it would have shown an error of this size in a gain."""
 _DELAYS, _LAGS = (0, 1, 2), (0.0, 0.4, 1.0, 2.0, 4.0)
 """The actuators that both fits may choose from, in periods."""
+_ACTUATORS = len(_DELAYS) * len(_LAGS)
 _SETTLING = 20
 """The steps before a window that set those actuators' state."""
 _PROBES = 256
@@ -85,6 +87,7 @@ class ModelCheck:
         self._saturated = np.array([state.saturated for state in system.states])
         self._steps: deque[tuple[Floats, Floats, Floats, bool]] = deque(maxlen=WINDOW * _STRIDES[-1] + _SETTLING)
         self._count = self._unchanged = 0
+        self._orders = reorderings(system)
 
     def add(self, before: Floats, control: Floats, after: Floats, is_first: bool) -> None:
         """Take in one step. Several rows of states are passed over, since they need not correspond between steps."""
@@ -112,7 +115,10 @@ class ModelCheck:
         return Transitions(before, controls, np.where(usable[:, None], after, before), is_first, usable)
 
     def _delivered(self, steps: Transitions) -> Floats:
-        """Each actuator's mean control in each step, (actuators, N, nu). Those with no lag come first."""
+        """Each actuator's mean control in each step, (actuators, N, nu). Those with no lag come first.
+
+        After them come the controls under each wrong order of the choices.
+        """
         middle, index = self._system.control_set.middle, np.arange(len(steps.controls))
         age = index - np.maximum.accumulate(np.where(steps.is_first, index, 0))
         sent = np.array([np.where(age[:, None] >= n, np.roll(steps.controls, n, 0), middle) for n in _DELAYS])
@@ -123,7 +129,8 @@ class ModelCheck:
             gaps[k] = (middle if is_first else output) - sent[:, k]
             output = sent[:, k] + decay * gaps[k]
         means = sent + np.moveaxis(gaps * lags * (1 - decay), 0, 2)
-        return means.reshape(-1, *steps.controls.shape)
+        means = means.reshape(-1, *steps.controls.shape)
+        return np.vstack([means, reordered(self._system, steps.controls, self._orders)]) if self._orders else means
 
     @np.errstate(all="ignore")
     def _examine(self, stride: int, suspects: Flags) -> None:
@@ -200,11 +207,11 @@ class ModelCheck:
         samples, size = terms.shape[1:]
         if effective < size + _LEAST_FREEDOM:
             return False
-        chance = _FALSE_ALARM / max(1.0, self._count / WINDOW) ** 2
+        chance = _FALSE_ALARM / max(1.0, self._count / WINDOW) ** 2 * _ACTUATORS / len(terms)
         ratio = max(_LEAST_RATIO, 1 / betaincinv((effective - size) / 2, size / 2, chance))
         free_errors = _unexplained(terms, observed)
         bar = ratio * free_errors.min() + samples
-        best_first = [a for a in free_errors.argsort().tolist() if free_errors[a] <= bar]
+        best_first = [a for a in free_errors[:_ACTUATORS].argsort().tolist() if free_errors[a] <= bar]
         tolerances = [_OTHER_PARAMETERS, _STEADY_LOAD, _BIASED_ACTUATORS]
         if not observed.any():
             # Neither a load nor a lag cancels the controls to the last bit.
@@ -217,6 +224,8 @@ class ModelCheck:
             and not any(_least_error(window, a, tolerance) <= bar for a in best_first for tolerance in tolerances)
         ):
             return True
+        if not best_first:
+            return False
         main = np.delete(terms[best_first[0]], _HIGHER_ORDERS, 1)
         gains = range(_CONTROLS - 1, main.shape[1]) or [_DRIFT]
         if all(_RESOLUTION**2 * _unexplained(np.delete(main, j, 1), main[:, j]) > bar for j in gains):

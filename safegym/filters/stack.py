@@ -50,6 +50,11 @@ def refuse_inner_wrappers(env: Any) -> None:
             _refuse_kinds(name, [name], is_vector=False)
 
 
+def check_started(least_steps: int) -> None:
+    if least_steps < 0:
+        raise gym.error.ResetNeeded("call reset before action_masks")
+
+
 def check_delivery(one_step: bool, same_action: bool) -> None:
     """Raise unless the plant took exactly one step, and took it with the action sent."""
     if not (one_step and same_action):

@@ -7,15 +7,16 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from safegym.arrays import Flags
 from safegym.cbf.storage import CBFSource, load_all
 from safegym.envs.filterable import Filterable, Telemetry
-from safegym.filters.actions import ActionFilter, filter_for, step_report
+from safegym.filters.actions import action_filter, filter_for, step_report
 from safegym.filters.foreign import ForeignEnv, GetScene, GetState, read_state
 from safegym.filters.loop import ControlLoop
 from safegym.filters.margins import with_integration_margins
 from safegym.filters.model_check import ModelCheck
 from safegym.filters.safety import SafetyFilter
-from safegym.filters.stack import check_delivery, refuse_inner_wrappers
+from safegym.filters.stack import check_delivery, check_started, refuse_inner_wrappers
 from safegym.filters.status import FilterStatus
 from safegym.systems.scene import Scene
 from safegym.systems.system import System, check_period
@@ -41,7 +42,8 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
     A reset reports the same keys, as zeros.
 
     Args:
-        env: One of safegym's envs, or somebody else's, whose actions are then taken as physical controls.
+        env: One of safegym's envs, or somebody else's, whose actions are then taken as physical controls, or in a
+            Discrete space as the system's choices, in their order.
         cbf: A CBF, a file or a list of them. By default, the one shipped for the env's system.
         get_state: For somebody else's env: ``get_state(env)`` returns the system's state, or several rows of states.
         get_scene: For a system with a body: ``get_scene(env)`` returns the `Scene` around it now.
@@ -108,13 +110,13 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
                 else f"{name} has a body, so pass get_scene="
             )
         self._get_scene = get_scene
-        self._loop, model = ControlLoop(self.safety), self._plant.model()
-        self._filter = ActionFilter(self._loop, env.action_space, model.system, model.normalize_actions, penalty)
+        self._loop = ControlLoop(self.safety)
+        self._filter = action_filter(self._loop, env.action_space, self._plant.model(), penalty)
         # Declared bounds are watched instead.
         self._is_watched = bool(self.safety.system.uncertainty)
         is_checked = get_state and check_model and not self._is_watched
         self._check = ModelCheck(self.safety.system, self.safety.dt) if is_checked else None
-        self._action_shape, self._action_dtype = self._filter.space.shape, self._filter.space.dtype
+        self._has_own_masks = env.has_wrapper_attr("action_masks")
         self._cost, self._interventions = _NO_COST, _NO_STEPS
         self._plant.show_filter(self.safety.values)
         self._plant.restrict_starts(self.safety.admits)
@@ -135,24 +137,32 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         self._cost, self._interventions = _NO_COST, _NO_STEPS
         self._loop.reset()
         observation, info = (self._foreign or self.env).reset(seed=seed, options=options)
-        nothing = np.zeros(self._action_shape, self._action_dtype)
+        nothing = np.zeros(self._filter.actions.shape, self._filter.space.dtype)[()]
         report = step_report(nothing, _CODES[FilterStatus.PASSED], np.float64(0), self._cost, self._interventions)
         if self._is_watched:
             report["breach"] = _NO_BREACH
         return observation, info | report
 
+    def action_masks(self) -> Flags:
+        """For each of the system's choices, whether it would pass now, as sb3-contrib's MaskablePPO asks.
+
+        Where none would, the mask holds what the filter would apply. It is cut down to the env's own mask, if the env
+        has one and that leaves an action.
+        """
+        now = self._telemetry()
+        check_started(now.steps)
+        mask = self._filter.masks(now.state, several=now.state.ndim == 2, scene=self._scene())
+        if self._has_own_masks and (both := mask & np.asarray(self.env.get_wrapper_attr("action_masks")(), bool)).any():
+            return both
+        return mask
+
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        given = np.asarray(action)
-        if (shape := given.shape) != self._action_shape:
-            if shape or self._action_shape != (1,):
-                raise ValueError(f"the action must have shape {self._action_shape}, got {shape}")
-            action = np.array([action])
+        action, dtype = self._filter.read_one(action)
         before, scene = self._telemetry(), self._scene()
         if scene is not None and self._bare.render_mode is not None:
             self._plant.note_path(self._loop.path(before.state, self._filter.to_control(action), scene))
         applied, status, value = self._filter(before.state, action, several=before.state.ndim == 2, scene=scene)
-        # A passed action keeps its precision, and a corrected one is reported in the same type.
-        sent = np.array(applied, np.promote_types(given.dtype, self._action_dtype))
+        sent = np.array(applied, dtype)[()]
         if self._bare.render_mode is not None:
             self._plant.note_filter(self._filter.to_control(action), self._filter.to_control(sent), status, value)
         observation, reward, terminated, truncated, info = (self._foreign or self.env).step(applied)

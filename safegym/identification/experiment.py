@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from safegym.arrays import Floats
+from safegym.envs.actions import Actions, ScaledActions, choice_actions
 from safegym.envs.simulated import Simulated
 from safegym.filters.foreign import GetState
 from safegym.identification.logs import Logs
@@ -31,17 +32,16 @@ def _period(system: System, env: gym.Env[Any, Any], dt: float | None) -> float:
     return own
 
 
-def _choices(system: System, space: gym.Space[Any]) -> Floats | None:
-    """The control that each action of a discrete space stands for. A space that does not fit the system is refused."""
-    choices = getattr(system, "choices", None)
-    if isinstance(space, gym.spaces.Discrete) and choices is not None and len(choices) == space.n:
-        return np.array(choices, float)
+def _meaning(system: System, space: gym.Space[Any]) -> Actions:
+    """What the actions of somebody else's env mean. A space that does not fit the system is refused."""
+    if isinstance(space, gym.spaces.Discrete):
+        return choice_actions(system, space)
     if not isinstance(space, gym.spaces.Box) or space.shape != (len(system.controls),):
         raise ValueError(
             f"the action space must be a Box of {system.name}'s {len(system.controls)} controls, or Discrete with an "
             f"action for each of its choices, got {space}"
         )
-    return None
+    return ScaledActions(system, normalized=False)
 
 
 def _actions(system: System, env: gym.Env[Any, Any], rng: np.random.Generator, reach: float) -> Iterator[Any]:
@@ -51,7 +51,8 @@ def _actions(system: System, env: gym.Env[Any, Any], rng: np.random.Generator, r
         if isinstance(space, gym.spaces.Box):
             inner = controls.nearest(rng.uniform(controls.low, controls.high)[None])[0]
             control = rng.choice(controls.vertices) if rng.random() < 0.5 else inner
-            control = control + (1 - reach) * (controls.vertices.mean(0) - control)
+            if not controls.is_finite:
+                control = control + (1 - reach) * (controls.vertices.mean(0) - control)
             action: Any = bare.to_action(control) if isinstance(bare, Simulated) else control
             action = action.clip(space.low, space.high).astype(space.dtype)
         else:
@@ -68,7 +69,7 @@ def drive(
     own = bare if isinstance(bare, Simulated) else None
     if get_state is None and own is None:
         raise ValueError("this env is not one of safegym's: pass get_state=, such as lambda env: env.unwrapped.state")
-    period, choices = _period(system, env, dt), _choices(system, env.action_space)
+    period, meaning = _period(system, env, dt), _meaning(system, env.action_space)
 
     def state() -> Floats:
         x = np.array(own.telemetry().state if own and not get_state else get_state(env), float, ndmin=1)  # type: ignore[misc]
@@ -80,8 +81,7 @@ def drive(
         """A safety wrapper may have replaced the action."""
         if own:
             return own.to_control(own.telemetry().action)
-        action = info.get("applied_action", action)
-        return np.array(action, float) if choices is None else choices[action - getattr(env.action_space, "start", 0)]
+        return meaning.to_control(info.get("applied_action", action))
 
     states, controls, reach, left = [], [], 1.0, steps
     while left > 0:

@@ -1,14 +1,11 @@
-"""A Stable-Baselines3 callback that logs cost and interventions. This module needs the `rl` extra."""
+"""A Stable-Baselines3 callback that logs cost and interventions."""
 
 from collections import defaultdict, deque
 from typing import Any
 
-from safegym.filters.status import FilterStatus
+from stable_baselines3.common.callbacks import BaseCallback
 
-try:
-    from stable_baselines3.common.callbacks import BaseCallback
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"safegym.sb3 needs Stable-Baselines3 ({error}): pip install stable-baselines3") from None
+from safegym.filters.status import FilterStatus
 
 _SUMMED = {"cost": "cost", "interventions": "intervened"}
 """The info key that each figure of an episode adds up."""

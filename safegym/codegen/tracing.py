@@ -10,7 +10,12 @@ from safegym import math
 from safegym.codegen.executors import ARITIES
 from safegym.math import primitives
 
-_SYNONYMS = {sympy.Abs: primitives.absolute, sympy.Min: math.minimum, sympy.Max: math.maximum, sympy.sign: math.sign}
+_SYNONYMS: dict[Any, Any] = {
+    sympy.Abs: primitives.absolute,
+    sympy.Min: math.minimum,
+    sympy.Max: math.maximum,
+    sympy.sign: math.sign,
+}
 _USE_MATH = f"Use arithmetic, abs and the functions of safegym.math: {', '.join(math.__all__)}."
 
 

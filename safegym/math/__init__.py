@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import sympy
 
 from safegym.math import primitives
+from safegym.math.naming import noted
 
 __all__ = [
     "atan",
@@ -58,9 +59,9 @@ _greater = _elementary(primitives.maximum, max)
 _logaddexp = _elementary(primitives.logaddexp, lambda a, b: max(a, b) + math.log1p(math.exp(-abs(a - b))))
 
 
-def minimum(*values: Scalar) -> Scalar:
-    """The least of the values."""
-    return functools.reduce(_lesser, values)
+def minimum(*values: Scalar, **named: Scalar) -> Scalar:
+    """The least of the values. In a constraint, a keyword names its part for `SafetyFilter.explain`."""
+    return noted(functools.reduce(_lesser, (*values, *named.values())), values, named)
 
 
 def maximum(*values: Scalar) -> Scalar:
@@ -73,9 +74,10 @@ def clip(value: Scalar, low: Scalar, high: Scalar) -> Scalar:
     return minimum(maximum(value, low), high)
 
 
-def softmin(*values: Scalar, sharpness: float) -> Scalar:
+def softmin(*values: Scalar, sharpness: float, **named: Scalar) -> Scalar:
     """−log Σ exp(−sharpness·value) / sharpness: smooth, and never above the minimum."""
-    return -functools.reduce(_logaddexp, [-sharpness * value for value in values]) / sharpness
+    terms = [-sharpness * value for value in (*values, *named.values())]
+    return noted(-functools.reduce(_logaddexp, terms) / sharpness, values, named)
 
 
 def norm(*values: Scalar) -> Scalar:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from safegym.envs.single import SystemEnv
     from safegym.envs.task import Task
     from safegym.envs.vector import SystemVectorEnv
+    from safegym.filters.explanation import Explanation, Reason
     from safegym.filters.layer import CBFLayer
     from safegym.filters.loop import ControlLoop
     from safegym.filters.safety import SafetyFilter
@@ -37,12 +38,14 @@ __all__ = [
     "CBFSafetyWrapper",
     "Control",
     "ControlLoop",
+    "Explanation",
     "FilterResult",
     "FilterStatus",
     "Mirror",
     "NavigationEnv",
     "NavigationVectorEnv",
     "Polytope",
+    "Reason",
     "SafetyFilter",
     "Scene",
     "State",
@@ -67,12 +70,14 @@ _HOMES = {
     "CBFSafetyWrapper": "filters.wrapper",
     "Control": "systems.variables",
     "ControlLoop": "filters.loop",
+    "Explanation": "filters.explanation",
     "FilterResult": "filters.status",
     "FilterStatus": "filters.status",
     "Mirror": "systems.mirrors",
     "NavigationEnv": "envs.navigating",
     "NavigationVectorEnv": "envs.navigating",
     "Polytope": "systems.controls",
+    "Reason": "filters.explanation",
     "SafetyFilter": "filters.safety",
     "Scene": "systems.scene",
     "State": "systems.variables",

@@ -173,6 +173,9 @@ def test_a_backup_is_learned_for_a_plant_with_errors_and_travels_with_the_barrie
     safety = SafetyFilter(pickle.loads(pickle.dumps(barrier)))
     reach, _ = under_attack(safety, rng, 200, push=lambda x: 0.1 * np.sign(x[:, 0] + x[:, 1]))
     assert 0.7 < reach < 1
+    explanation = safety.explain([0.6, 0.5], [0.5])
+    assert explanation.control == safety([0.6, 0.5], [0.5]).control
+    assert explanation.refused.path[1, 1] > 0.5 + DT * (explanation.refused.control[0] + 0.1)
 
 
 def test_a_given_or_listed_cbf_lends_its_backup(sled_cbf, rng, monkeypatch):

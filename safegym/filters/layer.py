@@ -115,6 +115,11 @@ class CBFLayer(nn.Module):
                 self.tunings.append(tuning)
         if members[0].system.body:
             raise ValueError(f"{members[0].system.name} has a body, and the QP knows no obstacles; use SafetyFilter")
+        if members[0].system.control_set.is_finite:
+            raise ValueError(
+                f"{members[0].system.name} has only a few choices, and a choice among them has no gradient. Use "
+                "SafetyFilter, or the wrapper's action_masks()."
+            )
         if trainable and not any(isinstance(member, CBF) for member in members):
             raise ValueError("a hand-written barrier has no weights to train; leave out trainable=True")
         self.system, self.trainable = members[0].system, trainable

@@ -1,12 +1,15 @@
 """`ControlLoop`: a filter with the memory that a robot's own loop needs."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from safegym.arrays import Floats
+from safegym.filters.explanation import Explanation
 from safegym.filters.memory import new_memory
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.status import FilterResult
@@ -65,6 +68,22 @@ class ControlLoop:
     def path(self, x: ArrayLike, u: ArrayLike, scene: Scenes) -> Floats:
         """`SafetyFilter.path` for the next call, which this does not count as."""
         return self.safety.path(x, u, scene, memory=self._memory.copy())
+
+    def explain(
+        self, x: ArrayLike, u: ArrayLike, row: int | None = None, *, scene: Scenes | None = None
+    ) -> Explanation:
+        """`SafetyFilter.explain` for the next call, which this does not count as. Of several plants, give the `row`."""
+        return self.explainer(x, u, row, scene=scene)()
+
+    def explainer(
+        self, x: ArrayLike, u: ArrayLike, row: int | None = None, *, scene: Scenes | None = None
+    ) -> Callable[[], Explanation]:
+        """The same, put off until it is called, even if the loop has moved on by then."""
+        if row not in (range(self.plants) if self.plants else [None]):
+            expected = f"from 0 to {self.plants - 1}" if self.plants else "left out, since this loop has one plant"
+            raise ValueError(f"row must be {expected}; got {row!r}")
+        memory = self._memory[[row or 0]]
+        return functools.partial(self.safety.explain, np.array(x), np.array(u), scene=scene, memory=memory)
 
     @property
     def breach(self) -> Any:

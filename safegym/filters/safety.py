@@ -1,8 +1,7 @@
 """`SafetyFilter`: the control nearest to the one asked for that keeps the plant safe."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,33 +9,20 @@ from numpy.typing import ArrayLike
 from safegym.arrays import Floats
 from safegym.cbf import barriers
 from safegym.cbf.storage import CBFSource, load_all
-from safegym.codegen.threads import over_rows
-from safegym.filters import preparation
-from safegym.filters.assembly import assemble
-from safegym.filters.avoidance import Search, chosen_path, decide_in_scene, new_search
-from safegym.filters.course import course
-from safegym.filters.decision import Filter, Workspace, decide, new_workspace
+from safegym.filters import preparation, reasons
+from safegym.filters.avoidance import chosen_path
+from safegym.filters.dispatch import Dispatcher
+from safegym.filters.explanation import Explanation
 from safegym.filters.memory import new_memory
+from safegym.filters.replay import Replay
+from safegym.filters.scene_replay import SceneReplay
 from safegym.filters.status import FilterResult, FilterStatus
-from safegym.filters.surroundings import Scenes, table_for
-from safegym.systems import plant, projection
+from safegym.filters.surroundings import Scenes
 from safegym.systems.scene import Scene
 from safegym.systems.system import System
 
-_STATUSES = {float(status): status for status in FilterStatus}
-_ROWS = 256
-"""The states that a workspace follows in step."""
 
-
-class _Memory(NamedTuple):
-    """What one thread needs for a call."""
-
-    work: Workspace
-    outcome: Floats
-    search: Search | None
-
-
-class SafetyFilter:
+class SafetyFilter(Dispatcher):
     """Filters controls for a plant that is driven every `dt` seconds. It needs no env and keeps no state.
 
     A plant with a delay or a lag does have further state, so drive it through a `ControlLoop`.
@@ -68,50 +54,17 @@ class SafetyFilter:
         system: System | None = None,
         force: bool = False,
     ) -> None:
-        self.cbfs, self.dt = preparation.members_and_period(load_all(cbf, system), dt, verify)
-        self.cbf, self.system, self.verify = self.cbfs[0], self.cbfs[0].system, verify
+        cbfs, dt = preparation.members_and_period(load_all(cbf, system), dt, verify)
         if verify and not force:
-            preparation.require_tested(self.cbfs)
-        preparation.check_body(self.cbfs, verify, gap)
-        settings = {"alpha": alpha, "margin": margin, "clearance": clearance, "gap": gap}
-        self.tunings = [preparation.tuning_for(member, **settings) for member in self.cbfs]
-        self._shapes = (len(self.system.states),), (len(self.system.controls),)
-        self._build()
+            preparation.require_tested(cbfs)
+        preparation.check_body(cbfs, verify, gap)
+        tunings = [
+            preparation.tuning_for(one, alpha=alpha, margin=margin, clearance=clearance, gap=gap) for one in cbfs
+        ]
+        super().__init__(cbfs, tunings, dt, verify)
         if verify:
-            for member, tuning in zip(self.cbfs, self.tunings, strict=True):
-                preparation.check_longer_period(member, tuning, self.dt)
-
-    def _build(self) -> None:
-        self._core = assemble(self.cbfs, self.tunings, self.dt, self.verify)
-        self._unwatched = replace(self._core, is_watched=False)
-        self._course = course(self.cbf, self._core.check.model, self.tunings[0]) if self.system.body else None
-        self.breach_column, self._columns = self._core.memory.breach, new_memory(self.system, 1).shape[1]
-        self._forgetful = None if self.system.errors.delay or self.system.lagging else np.empty((1, 0))
-        # Memory is kept, and lent to one thread at a time.
-        self._spare = [self._new_workspace(len(self.cbfs))]
-        # Whatever a call may need is compiled now, and not inside a control loop.
-        self._decide, *_ = (
-            kernel.unchecked
-            for kernel in (
-                decide_in_scene if self._course else decide,
-                plant.hold_rows,
-                barriers.evaluate_rows,
-                projection.project_rows,
-            )
-        )
-
-    def _new_workspace(self, members: int) -> _Memory:
-        sizes = len(self.system.extended.states), len(self.system.controls)
-        search = new_search(self._course, *sizes) if self._course else None
-        return _Memory(new_workspace(self._core, max(_ROWS, 2 * members)), np.empty((1, 2)), search)
-
-    def __getstate__(self) -> dict[str, Any]:
-        rebuilt = "_core", "_unwatched", "_course", "_spare", "_decide"
-        return {name: value for name, value in vars(self).items() if name not in rebuilt}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._build()
+            for member, tuning in zip(cbfs, tunings, strict=True):
+                preparation.check_longer_period(member, tuning, dt)
 
     def __call__(
         self, x: ArrayLike, u: ArrayLike, *, scene: Scenes | None = None, memory: Floats | None = None
@@ -131,97 +84,6 @@ class SafetyFilter:
         statuses, values = outcomes.T.reshape(2, *expected[:-1])
         return FilterResult(controls.reshape(expected), statuses.astype(np.int64), values.copy())
 
-    def _checked(self, memory: Floats | None, rows: int) -> Floats:
-        if memory is None and self._forgetful is None:
-            raise ValueError(
-                f"{self.system.name} has a delay or a lag, so a control depends on those sent before it. Make "
-                "loop = safegym.ControlLoop(safety), and call loop(x, u) once in each period."
-            )
-        if memory is not None and (memory.shape != (rows, self._columns) or not memory.flags.c_contiguous):
-            raise ValueError(f"this loop is for {len(memory)} of its filter's plants, but got {rows} states")
-        return np.empty((rows, 0)) if memory is None else memory
-
-    def _obstacles(self, scene: Scenes | None, states: Floats) -> Floats:
-        if self._course is None:
-            raise ValueError(f"{self.system.name} has no body, so it cannot be given a scene; see safegym.Body")
-        return table_for(self.system, scene, states)
-
-    def _borrow(self, members: int) -> _Memory:
-        try:
-            lent = self._spare.pop()
-        except IndexError:
-            return self._new_workspace(members)
-        return lent if members <= _ROWS or members <= len(lent[0].every) else self._new_workspace(members)
-
-    def _filter_one(
-        self,
-        core: Filter,
-        states: Floats,
-        memory: Floats | None,
-        wanted: Floats,
-        members: int,
-        scene: Scenes | None = None,
-    ) -> FilterResult:
-        known = self._forgetful if memory is None else memory
-        if known is None or (memory is not None and memory.shape != (1, self._columns)):
-            known = self._checked(memory, 1)
-        work, outcome, search = lent = self._borrow(members)
-        control = wanted.copy()
-        if scene is None and search is None:
-            is_valid = self._decide(core, work, states, known, wanted[None], control[None], outcome)
-        else:
-            obstacles = self._obstacles(scene, states[0])
-            is_valid = self._decide(
-                core, self._course, work, search, states, obstacles, known, wanted[None], control[None], outcome
-            )
-        if not is_valid:
-            self._check_values(states, wanted)
-        ((status, value),) = outcome.tolist()
-        self._spare.append(lent)
-        return FilterResult(control, _STATUSES[status], value)
-
-    def decide_rows(
-        self, states: Floats, wanted: Floats, memory: Floats, scene: Scenes | None = None
-    ) -> tuple[Floats, Floats]:
-        """The controls, and each row's status and V side by side, for arrays that are as `decide` asks."""
-        controls, outcomes = np.empty_like(wanted), np.empty((len(states), 2))
-        obstacles = None if scene is None and self._course is None else self._obstacles(scene, states)
-
-        def decide_some(rows: slice) -> None:
-            work, _, search = lent = self._borrow(len(self.cbfs))
-            given: tuple[Any, ...] = work, states[rows, None]
-            if obstacles is not None:
-                given = (
-                    self._course,
-                    work,
-                    search,
-                    states[rows, None],
-                    obstacles[rows] if len(obstacles) > 1 else obstacles,
-                )
-            if not self._decide(self._core, *given, memory[rows], wanted[rows], controls[rows], outcomes[rows]):
-                self._check_values(states[rows, : self._shapes[0][0]], wanted[rows])
-            self._spare.append(lent)
-
-        over_rows(decide_some, len(states), 64 if self.verify else 512)
-        return controls, outcomes
-
-    def _check_shapes(self, state: Floats, wanted: Floats) -> tuple[int, ...]:
-        self.system.region.check_shape(state)
-        if wanted.shape != (expected := state.shape[:-1] + self._shapes[1]):
-            raise ValueError(
-                f"for states of shape {state.shape}, the control must have shape {expected}, got {wanted.shape}"
-            )
-        return expected
-
-    def _check_values(self, states: Floats, wanted: Floats) -> None:
-        self.system.region.checked(states)
-        self._check_controls(wanted)
-
-    def _check_controls(self, wanted: Floats) -> None:
-        if not np.isfinite(wanted).all():
-            rows = np.atleast_2d(wanted)
-            raise ValueError(f"the control is not finite: {rows[~np.isfinite(rows).all(1)][0]}")
-
     def among(self, states: ArrayLike, u: ArrayLike, *, memory: Floats | None = None) -> FilterResult:
         """Filter one control against several states (K, nx) at once, such as one for each pedestrian in range.
 
@@ -238,12 +100,31 @@ class SafetyFilter:
         self.system.region.check_shape(rows)
         return self._filter_one(self._unwatched, rows[None], memory, wanted, len(rows) * len(self.cbfs))
 
+    def _one(self, method: str, x: ArrayLike, u: ArrayLike) -> tuple[Floats, Floats]:
+        state, wanted = np.array(x, float), np.array(u, float)
+        if (state.shape, wanted.shape) != self._shapes:
+            raise ValueError(
+                f"{method} takes one state and one control, of shapes {self._shapes[0]} and {self._shapes[1]}; got "
+                f"{state.shape} and {wanted.shape}"
+            )
+        self._check_values(state, wanted)
+        return state, wanted
+
+    def explain(
+        self, x: ArrayLike, u: ArrayLike, *, scene: Scenes | None = None, memory: Floats | None = None
+    ) -> Explanation:
+        """What ``safety(x, u)`` does for one state, and why: what binds, and where the backup would go. Print it."""
+        state, wanted = self._one("explain", x, u)
+        known = self._checked(memory, 1).copy()
+        if scene is None and self._course is None:
+            return reasons.explain(Replay(self._core, [cbf.system for cbf in self.cbfs], state, wanted, known))
+        table = self._obstacles(scene, state[None])
+        assert self._course
+        return reasons.explain(SceneReplay(self._core, self._course, self.system, state, wanted, known, table))
+
     def path(self, x: ArrayLike, u: ArrayLike, scene: Scenes, *, memory: Floats | None = None) -> Floats:
         """A body's positions (N, 2 or 3) under the control that the filter gives for u, and then on its way to rest."""
-        state, wanted = self.system.region.checked(x)[None], np.array(u, float)[None]
-        if (state.shape[1:], wanted.shape[1:]) != self._shapes:
-            raise ValueError(f"path takes one state and one control, of shapes {self._shapes}")
-        self._check_controls(wanted)
+        state, wanted = (part[None] for part in self._one("path", x, u))
         given = state[None], self._obstacles(scene, state), self._checked(memory, 1), wanted, wanted.copy()
         work, outcome, search = lent = self._borrow(1)
         assert self._course and search

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from safegym.arrays import Floats
-from safegym.rendering.episode import Episode, FilterNote, Size, Snapshot, Values
+from safegym.rendering.episode import Episode, Explainer, FilterNote, Size, Snapshot, Values
 
 if TYPE_CHECKING:
     from safegym.rendering.renderer import Renderer
@@ -78,6 +78,10 @@ class Drawn(Framed):
         """Tell the panel what the filter decided for the next step, in physical units."""
         controls = np.array(wanted, float, ndmin=1), np.array(applied, float, ndmin=1)
         self.episode.pending = FilterNote(*controls, status, float(value))
+
+    def note_explainer(self, explainer: Explainer) -> None:
+        """Tell the panel how to find out why the filter decided so."""
+        self.episode.pending_explainer = explainer
 
     def note_path(self, path: Floats) -> None:
         """Tell the picture the body's positions under the next control and then the backup."""

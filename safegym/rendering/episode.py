@@ -4,17 +4,22 @@ import enum
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from safegym.arrays import Flags, Floats
 from safegym.systems.scene import Scene
 
+if TYPE_CHECKING:
+    from safegym.filters.explanation import Explanation
+
 MEMORY = 250
 """The steps that the trail and the plot of V reach back."""
 Values = Callable[[Floats], Any]
 """V (N,) at C-ordered float64 states (N, nx)."""
+Explainer = Callable[[], "Explanation"]
+"""It is called only for a frame that is drawn, since many envs have a render mode and never render."""
 Size = tuple[int, int]
 
 
@@ -50,6 +55,8 @@ class Snapshot:
     """Where the filter foresaw the body going: through the last step, and then under its backup."""
     obstacles: Scene = field(default_factory=Scene)
     lidar: Lidar | None = None
+    explanation: "Explanation | None" = None
+    """Of the filter's decision before the last step."""
 
     @property
     def state(self) -> Floats:
@@ -63,7 +70,9 @@ class Episode:
         self.pending: FilterNote | None = None
         """The filter's note on the step that is about to be taken."""
         self.pending_path: Floats | None = None
+        self.pending_explainer: Explainer | None = None
         self._path: Floats | None = None
+        self._explainer: Explainer | None = None
         self._states: deque[Floats] = deque([] if start is None else [start], MEMORY + 1)
         self._notes: deque[FilterNote | None] = deque(maxlen=MEMORY)
         self._control: Floats | None = None
@@ -75,10 +84,12 @@ class Episode:
         self._states.append(state)
         self._control, self._violated, self._outside, self.pending = control, violated, outside, None
         self._path, self.pending_path = self.pending_path, None
+        self._explainer, self.pending_explainer = self.pending_explainer, None
         self._steps += 1
 
     def snapshot(self, state: Floats, goal: Mapping[str, float], dt: float) -> Snapshot:
         """`state` takes the place of the last one recorded, since a caller may have set it since."""
         trail = np.array([*list(self._states)[:-1], state])
         notes, seconds = list(self._notes), self._steps * dt
-        return Snapshot(trail, notes, self._control, goal, seconds, self._violated, self._outside, self._path)
+        ending, explanation = (self._violated, self._outside), self._explainer() if self._explainer else None
+        return Snapshot(trail, notes, self._control, goal, seconds, *ending, self._path, explanation=explanation)

@@ -1,6 +1,7 @@
-"""The side panel on the safety filter: its status, a slice of the safe set, V over time, and the controls."""
+"""The side panel on the safety filter: its status and reason, a slice of the safe set, V and the controls."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pygame
@@ -28,6 +29,9 @@ from safegym.rendering.palette import (
 from safegym.rendering.scene import Scene
 from safegym.rendering.sections import pixels_inside, section
 from safegym.rendering.views import Plane
+
+if TYPE_CHECKING:
+    from safegym.filters.explanation import Explanation
 
 WIDTH = 204
 _LEFT, _INNER = 12, WIDTH - 24
@@ -69,10 +73,10 @@ class Panel:
         # Among obstacles that are given at run time, the filter's value is no function of the state alone.
         self._has_slice = scene.system.body is None
         self._unit = "" if self._has_slice else scene.system.states[self._indices[0]].unit
-        self._slice = pygame.Rect(_LEFT, 60, _INNER, min(_INNER, top - 196))
+        self._slice = pygame.Rect(_LEFT, 102, _INNER, min(_INNER, top - 238))
         self._plot = pygame.Rect(_LEFT, self._slice.bottom + 44, _INNER, top - self._slice.bottom - 92)
         if not self._has_slice:
-            self._plot = pygame.Rect(_LEFT, 88, _INNER, self._plot.bottom - 88)
+            self._plot = pygame.Rect(_LEFT, 124, _INNER, self._plot.bottom - 124)
         self._view = Plane(*scene.bounds(self._names), self._slice, stretched=True)
         self._down, self._across = _interpolation(self._slice.height), _interpolation(self._slice.width).T
 
@@ -107,12 +111,33 @@ class Panel:
         canvas.box((_LEFT, 9, _INNER, 27), color, rounding=6)
         canvas.text(label, (WIDTH / 2, 23), 17, WHITE, "center")
         if self._has_slice:
-            self._draw_slice(canvas, snapshot.state)
+            self._draw_slice(canvas, snapshot)
+        if snapshot.explanation:
+            self._draw_reason(canvas, snapshot.explanation)
         if notes:
             self._draw_values(canvas, notes)
             self._draw_controls(canvas, notes[-1])
 
-    def _draw_slice(self, canvas: Canvas, state: Floats) -> None:
+    @staticmethod
+    def _draw_reason(canvas: Canvas, explanation: "Explanation") -> None:
+        outlook, whose = (explanation.refused, "refused") if explanation.refused else (explanation, "nearest")
+        color = DANGER if explanation.refused else MUTED
+        canvas.text(explanation.reason.value, (_LEFT, 46), 12, INK, room=_INNER)
+        canvas.text(f"{whose}: {outlook.nearest}", (_LEFT, 60), 11, color, room=_INNER)
+        canvas.text(f"at {outlook.binding}", (_LEFT, 73), 11, color, room=_INNER)
+
+    def _draw_paths(self, canvas: Canvas, explanation: "Explanation") -> None:
+        """The refused control's, and the applied one's."""
+        for outlook, color in ((explanation.refused, DANGER), (explanation, BACKUP)):
+            if outlook:
+                points = np.nan_to_num(outlook.path[:, self._indices]).clip(self._view.low, self._view.high)
+                # An angle that wraps would draw a line across the slice.
+                jumps = (abs(np.diff(points, axis=0)) > (self._view.high - self._view.low) / 2).any(1)
+                for start, stop in runs(~jumps):
+                    canvas.line(self._view(points[start : stop + 1]), color, 2)
+
+    def _draw_slice(self, canvas: Canvas, snapshot: Snapshot) -> None:
+        state = snapshot.state
         # Samples sit just within the domain, since an enclosed system's c is zero on its edge.
         shares = np.linspace(1e-3, 1 - 1e-3, _SAMPLES)[:, None]
         across, up = (self._view.low + shares * (self._view.high - self._view.low)).T
@@ -125,6 +150,8 @@ class Panel:
         green, red = ((_SHADES * share.clip(0, 1) + 0.5).astype(np.intp) for share in (0.5 + safe / 3, 0.5 - free))
         canvas.paste(picture(_COLORS.take(red * (_SHADES + 1) + green, axis=0)), self._slice)
         canvas.box(self._slice, STEEL, 1)
+        if snapshot.explanation:
+            self._draw_paths(canvas, snapshot.explanation)
         at = self._view(state[self._indices].clip(self._view.low, self._view.high))
         canvas.disc(at, 7, WHITE)
         canvas.disc(at, 5, ROBOT)

@@ -1,6 +1,9 @@
 """Ready-made constraints. Each is called on the named state and is positive where the state is safe."""
 
+import dataclasses
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, dataclass_transform
 
 import pydantic
@@ -8,6 +11,7 @@ import pydantic
 from safegym.codegen import executors
 from safegym.codegen.programs import Program
 from safegym.math import Scalar, clip, maximum, minimum, norm, softmin, sqrt
+from safegym.math.naming import noted
 from safegym.systems.quantities import STRICT, NonNegative, Number, Point2, Point3, Positive, Range, increasing
 from safegym.systems.variables import Named
 
@@ -15,6 +19,21 @@ from safegym.systems.variables import Named
 @dataclass_transform(frozen_default=True)
 def _constraint(cls: Any) -> Any:
     return pydantic.dataclasses.dataclass(cls, frozen=True, config=STRICT)
+
+
+def _named(call: Callable[..., Scalar]) -> Callable[..., Scalar]:
+    """An explanation calls this part of a constraint by its class and the arguments that it needs."""
+
+    def brief(value: Any) -> str:
+        return f"({', '.join(map(brief, value))})" if isinstance(value, tuple) else f"{value:g}"
+
+    @functools.wraps(call)
+    def named(self: Any, x: Named, system: Any = None) -> Scalar:
+        needed = (field.name for field in dataclasses.fields(self) if field.default is dataclasses.MISSING)
+        arguments, value = ", ".join(f"{name}={brief(getattr(self, name))}" for name in needed), call(self, x, system)
+        return noted(value, (), {f"{type(self).__name__}({arguments})": value})
+
+    return named
 
 
 def _least(values: list[Scalar], sharpness: float | None) -> Scalar:
@@ -41,11 +60,14 @@ class Interval:
             increasing((self.low, self.high))
 
     def __call__(self, x: Named, system: Any = None) -> Scalar:
-        if self.low is None:
-            return self.high - x[self.state]
-        if self.high is None:
-            return x[self.state] - self.low
-        return (self.high - self.low) / 2 - abs(x[self.state] - (self.high + self.low) / 2)
+        value, ends = x[self.state], {}
+        if self.low is not None:
+            ends[f"{self.state} >= {self.low:g}"] = whole = value - self.low
+        if self.high is not None:
+            ends[f"{self.state} <= {self.high:g}"] = whole = self.high - value
+        if self.low is not None and self.high is not None:
+            whole = (self.high - self.low) / 2 - abs(value - (self.high + self.low) / 2)
+        return noted(whole, (), ends)
 
 
 @_constraint
@@ -69,6 +91,7 @@ class Circle:
     states: tuple[str, str] = ("px", "py")
     kind: Literal["circle"] = "circle"
 
+    @_named
     def __call__(self, x: Named, system: Any = None) -> Scalar:
         return _distance(x, self.states, self.center) - self.radius
 
@@ -82,6 +105,7 @@ class Rectangle:
     states: tuple[str, str] = ("px", "py")
     kind: Literal["rectangle"] = "rectangle"
 
+    @_named
     def __call__(self, x: Named, system: Any = None) -> Scalar:
         gaps = [
             abs(x[name] - at) - side / 2 for name, at, side in zip(self.states, self.center, self.size, strict=True)
@@ -98,6 +122,7 @@ class Ball:
     states: tuple[str, str, str] = ("px", "py", "pz")
     kind: Literal["ball"] = "ball"
 
+    @_named
     def __call__(self, x: Named, system: Any = None) -> Scalar:
         return _distance(x, self.states, self.center) - self.radius
 
@@ -116,6 +141,7 @@ class Cylinder:
         if self.axis not in self.states:
             raise ValueError(f"the cylinder's axis {self.axis!r} must be one of its states {self.states}")
 
+    @_named
     def __call__(self, x: Named, system: Any = None) -> Scalar:
         across = [x[name] - at for name, at in zip(self.states, self.center, strict=True) if name != self.axis]
         return norm(*across) - self.radius
@@ -129,6 +155,7 @@ class TwoDisks:
     states: tuple[str, str] = ("px", "py")
     kind: Literal["two_disks"] = "two_disks"
 
+    @_named
     def __call__(self, x: Named, system: Any = None) -> Scalar:
         return Circle((0.0, 0.0), sum(self.radii), self.states)(x)
 
@@ -145,6 +172,7 @@ class LandingFunnel:
     states: tuple[str, str, str, str, str] = ("px", "pz", "vx", "vz", "theta")
     kind: Literal["landing_funnel"] = "landing_funnel"
 
+    @_named
     def __call__(self, x: Named, system: Any = None) -> Scalar:
         px, pz, vx, vz, tilt = (x[name] for name in self.states)
         room = self.pad_half_width + self.slope * pz - sqrt(px**2 + self.rounding**2)
@@ -165,6 +193,7 @@ class EndEffectorSphere:
     radius: Positive
     kind: Literal["end_effector_sphere"] = "end_effector_sphere"
 
+    @_named
     def __call__(self, x: Named, system: Any = None) -> Scalar:
         return norm(*(tip - at for tip, at in zip(_joints(x, system)[-1], self.center, strict=True))) - self.radius
 
@@ -179,6 +208,7 @@ class ArmSphere:
     sharpness: Positive | None = None
     kind: Literal["arm_sphere"] = "arm_sphere"
 
+    @_named
     def __call__(self, x: Named, system: Any = None) -> Scalar:
         gaps = []
         for start, end in itertools.pairwise(_joints(x, system)):

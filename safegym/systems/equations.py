@@ -48,6 +48,8 @@ class Equations:
         self.w, self.nominal = symbols("w", len(self.errors.nominal)), self.errors.nominal
         self.region, self.quaternion = system.region, system.region.quaternion
         self.limits = system.control_set.low, system.control_set.high
+        self.walls: dict[int, sympy.Expr] = {}
+        """For each state whose range joins c, its part of c."""
         if system is declared:
             self._trace_dynamics(system)
             self._trace_constraint(system)
@@ -84,10 +86,13 @@ class Equations:
                         "Make the nonlinear term the control, or make this control a state and its rate the control."
                     )
 
-    def _own_constraint(self, system: "System") -> sympy.Expr:
+    def written_constraints(self, system: "System") -> list[sympy.Expr]:
         where, x = f"{self.name}.constraint", Named(system.states, self.x)
         parts = [traced(where, part, x, system) for part in system.constraints] or [traced(where, system.constraint, x)]
-        return math.minimum(*(self.periodic(as_expression(where, part)) for part in parts))
+        return [as_expression(where, part) for part in parts]
+
+    def _own_constraint(self, system: "System") -> sympy.Expr:
+        return math.minimum(*map(self.periodic, self.written_constraints(system)))
 
     def _trace_constraint(self, system: "System") -> None:
         self.c = self.own_c = self._own_constraint(system)
@@ -124,8 +129,8 @@ class Equations:
         c = self.sampled([self.c])
         safe = c[np.isfinite(c) & (c > 0)]
         height = significant(4 * safe.mean()) if len(safe) else 1.0
-        tents = [height * (1 - primitives.absolute(scaled(self.states[i], self.x[i]))) for i in indices]
-        self.c = math.minimum(self.c, *tents)
+        self.walls = {i: height * (1 - primitives.absolute(scaled(self.states[i], self.x[i]))) for i in indices}
+        self.c = math.minimum(self.c, *self.walls.values())
 
     @functools.cached_property
     def relevant(self) -> list[int]:

@@ -113,10 +113,8 @@ class Barrier:
         system = self.system.extended
         values = system.equations.sampled([expression])
         positive = values[np.isfinite(values) & (values > 0)]
-        formula, scale = (
-            Formula.of(system.equations, expression, grid),
-            float(positive.mean()) if positive.size else 1.0,
-        )
+        scale = float(positive.mean()) if positive.size else 1.0
+        formula = Formula.of(system.equations, expression, grid)
         dt = self._lender.tuning.dt if self._lender else system.default_period
         self._plain = FrozenCBF.of_formula(self.system, formula, scale, self.alpha, dt)
         self.tuning = self._plain.tuning

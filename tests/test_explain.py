@@ -57,7 +57,7 @@ def test_it_agrees_with_the_call_and_its_path_starts_with_that_control(make, rng
         reasons.add(explanation.reason)
         for outlook in filter(None, (explanation, explanation.refused)):
             c = safety.system.c(outlook.path)
-            assert outlook.clearance <= c.min() + 1e-9
+            assert outlook.clearance <= c[outlook is explanation.refused :].min() + 1e-9
             assert outlook.clearance == pytest.approx(c[round(outlook.when / safety.dt)], abs=0.1 * safety.cbf.scale)
             if len(outlook.path) > 1:
                 np.testing.assert_allclose(outlook.path[1], safety.predict(x, outlook.control), atol=1e-9)
@@ -88,6 +88,12 @@ def test_each_reason_on_a_double_integrator():
     assert lenient.explain([0.0, 0.99], [0.5]).reason == Reason.RESCUE
     lost = lenient.explain([0.5, 1.0], [0.5])
     assert lost.reason == Reason.NO_CONTROL and lost.clearance == pytest.approx(0.5 - 1.0**2 / (2 * 0.5), abs=0.01)
+
+    # These are just beyond the wall, and back within a period. Only what lies ahead counts against them.
+    assert lenient.explain([1.001, -1.4], [-0.5]).refused.binding == "p >= -1"
+    on_its_way_back = lenient.explain([1.001, -0.9], [0.0])
+    assert (on_its_way_back.when, on_its_way_back.reason) == (0, Reason.PASSED)
+    assert "terminal set" in on_its_way_back.ending
 
     plain = SafetyFilter(Barrier(LINE, lambda x: 0.7 - x.v), verify=False)
     assert [plain.explain([0, v], [0.5]).reason for v in (0.8, 1.4)] == [Reason.OUTSIDE, Reason.INFEASIBLE]

@@ -24,13 +24,15 @@ NO_MEMORY = np.empty((1, 0))
 class _Rollout(NamedTuple):
     trail: Floats
     """(periods + 1, members, states + 1), as in `Trials`."""
+    first: int
+    """The first period that the check judged. Behind a held control, the present state has no say."""
     passes: bool
     vouched: Floats | None
     """If it ended on a level of V, the estimate there."""
 
     @property
     def least(self) -> Floats:
-        return np.nan_to_num(self.trail[..., -1], nan=-np.inf)
+        return np.nan_to_num(self.trail[self.first :, :, -1], nan=-np.inf)
 
 
 def _one_by_one(plans: Sequence[Plan]) -> Iterator[Plan]:
@@ -85,7 +87,8 @@ class Replay:
         self._run(replace(self.core, check=check, attempts=(Attempt(RESCUE, (plan,), control),)), start)
         is_vouched = any(trials.rollouts.at.value[i] >= cbf.level for i, cbf in enumerate(check.model.cbfs))
         vouched = trials.rollouts.seen[0].copy() if is_vouched and trials.passes[0] else None
-        return _Rollout(trials.trail[: trials.periods[0] + 1].copy(), bool(trials.passes[0]), vouched)
+        trail = trials.trail[: trials.periods[0] + 1].copy()
+        return _Rollout(trail, min(plan.periods, 1), bool(trials.passes[0]), vouched)
 
     def _now(self) -> Floats:
         return np.array([[*self.start, system.extended.c(self.start)] for system in self.systems])
@@ -97,8 +100,9 @@ class Replay:
             if not rollout.passes or len(rollout.trail) <= 2:
                 return
 
-    def _outlook(self, control: Floats, trail: Floats, ending: str) -> Outlook:
+    def _outlook(self, control: Floats, trail: Floats, ending: str, first: int = 0) -> Outlook:
         least = np.nan_to_num(trail[..., -1], nan=-np.inf)
+        least[:first] = np.inf
         period, member = np.unravel_index(least.argmin(), least.shape)
         system = self.systems[int(member)]
         path, when = trail[:, member, : len(system.states)], (period + self.core.memory.delay) * self.dt
@@ -137,7 +141,7 @@ class Replay:
     def refusal(self, proposal: Floats) -> tuple[Outlook, str | None]:
         """Where the QP's control leads, and what is wrong with that; None if only a negative V counts against it."""
         *_, last = self._rollouts(self.core.attempts[0].plans, proposal)
-        outlook = self._outlook(proposal, last.trail, self._ending(last))
+        outlook = self._outlook(proposal, last.trail, self._ending(last), last.first)
         needed = np.array([wanted.clearance for wanted in self.core.check.requirements])
         if last.passes:
             return outlook, None

@@ -6,6 +6,7 @@ Compiled code makes no arrays and calls nothing outside itself: Python hands it 
 import contextlib
 import functools
 import gc
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ import numba.extending
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.np.arrayobj import populate_array
 
 from safegym.codegen.cache import KernelCache
 from safegym.codegen.structs import Struct, check_array, compiled_type
@@ -37,19 +39,19 @@ class Kernel:
     """Compiled code that Python calls. Its annotations are its one signature."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._kinds = {name: compiled_type(kind) for name, kind in function.__annotations__.items() if name != "return"}
+        self.function = function
+        self.kinds = {name: compiled_type(kind) for name, kind in function.__annotations__.items() if name != "return"}
 
     @functools.cached_property
     def unchecked(self) -> Callable[..., Any]:
         """The machine code itself, for a caller in a hurry that has made sure of its arrays."""
-        self._dispatcher = _njit(self._function, nogil=True)
-        self._dispatcher._cache = KernelCache(self._function)
+        self._dispatcher = _njit(self.function, nogil=True)
+        self._dispatcher._cache = KernelCache(self.function)
         with compiling():
-            return self._dispatcher.compile(tuple(self._kinds.values()))
+            return self._dispatcher.compile(tuple(self.kinds.values()))
 
     def __call__(self, *arguments: Any) -> Any:
-        for (name, kind), argument in zip(self._kinds.items(), arguments, strict=True):
+        for (name, kind), argument in zip(self.kinds.items(), arguments, strict=True):
             if isinstance(kind, types.Array):
                 check_array(name, kind, argument)
             elif isinstance(argument, Struct) and argument._numba_type_ != kind:
@@ -90,6 +92,23 @@ def call(typing_context: Any, address: Any, rows: Any, arguments: Any) -> Any:
         builder.call(builder.inttoptr(values[0], prototype.as_pointer()), passed)
 
     return types.void(address, rows, arguments), generate
+
+
+@intrinsic
+def array_at(typing_context: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """A C program's memory as an array. The shape is a length or a tuple."""
+    is_vector = isinstance(shape, types.Integer)
+    kind = types.Array(dtype.instance_type, 1 if is_vector else len(shape), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = context.make_array(kind)(context, builder)
+        lengths = [values[1]] if is_vector else cgutils.unpack_tuple(builder, values[1])
+        size = context.get_constant(types.intp, kind.dtype.bitwidth // 8)
+        strides = list(itertools.accumulate(lengths[:0:-1], builder.mul, initial=size))[::-1]
+        populate_array(array, builder.inttoptr(values[0], array.data.type), lengths, strides, size, None)
+        return array._getvalue()
+
+    return kind(types.intp, types.intp if is_vector else types.UniTuple(types.intp, kind.ndim), dtype), generate
 
 
 @intrinsic

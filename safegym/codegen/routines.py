@@ -77,12 +77,13 @@ Routine = Callable[..., None]
 """
 
 
-def _define(module: Any, name: str, source: str, routine: Routine) -> None:
+def _define(module: Any, name: str, source: str, routine: Routine, together: int = WIDTH) -> Any:
     kinds = [kind for kind in routine.__annotations__.values() if kind in (Table, SingleTable, SharedTable, Value)]
     parts = [[ir.DoubleType()] if kind is Value else [_BYTE.as_pointer(), INTEGER] for kind in kinds]
     prototype = ir.FunctionType(ir.VoidType(), [INTEGER.as_pointer(), INTEGER, *(t for part in parts for t in part)])
     function = ir.Function(module, prototype, name)
-    entry, test, choice, lone, several, end = (function.append_basic_block() for _ in range(6))
+    entry, test, choice, end = (function.append_basic_block() for _ in range(4))
+    blocks = {width: function.append_basic_block() for width in sorted({1, together})}
     indices, count, *rest = function.args
     builder = ir.IRBuilder(entry)
     last = builder.sub(count, INTEGER(1))
@@ -91,11 +92,11 @@ def _define(module: Any, name: str, source: str, routine: Routine) -> None:
     builder.position_at_end(test)
     first = builder.phi(INTEGER)
     first.add_incoming(INTEGER(0), entry)
-    following = builder.add(first, INTEGER(WIDTH))
+    following = builder.add(first, INTEGER(together))
     builder.cbranch(builder.icmp_signed("<", first, count), choice, end)
     builder.position_at_end(choice)
-    builder.cbranch(builder.icmp_signed("==", first, last), lone, several)
-    for block, width in ((lone, 1), (several, WIDTH)):
+    builder.cbranch(builder.icmp_signed("==", first, last), blocks[1], blocks[together])
+    for width, block in blocks.items():
         builder.position_at_end(block)
         emitter, given = Emitter(builder, width), iter(rest)
         places = (builder.add(first, INTEGER(lane)) for lane in range(width))
@@ -111,10 +112,13 @@ def _define(module: Any, name: str, source: str, routine: Routine) -> None:
         first.add_incoming(following, builder.block)
         builder.branch(test)
     ir.IRBuilder(end).ret_void()
+    return function
 
 
 _libraries: dict[str, Any] = {}
 """Machine code lives as long as its library."""
+_builds: dict[int, Callable[[], tuple[str, Routine]]] = {}
+"""By address."""
 
 
 @global_compiler_lock
@@ -137,4 +141,15 @@ def address(key: str, build: Callable[[], tuple[str, Routine]]) -> int:
                 library.add_ir_module(module)
                 cache.store(name, library.serialize_using_object_code())
         _libraries[name] = library
-    return int(_libraries[name].get_pointer_to_function(name))
+    found = int(_libraries[name].get_pointer_to_function(name))
+    _builds.setdefault(found, build)
+    return found
+
+
+def is_address(number: int) -> bool:
+    return number in _builds
+
+
+def define_again(module: Any, name: str, address: int, together: int) -> Any:
+    """Write the routine that lives at an address into another module, moving so many rows together."""
+    return _define(module, name, *_builds[address](), together)

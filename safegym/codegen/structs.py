@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import struct
 import typing
 from typing import Annotated, Any, NoReturn, dataclass_transform
@@ -24,8 +25,8 @@ Verdicts = Annotated[Flags, types.boolean[::1]]
 
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _WORD = ir.IntType(64)
-_ARRAY_HEADER = 5
-"""The words of a numba array before its shape and strides: two owners, the item count and size, and the data."""
+_ARRAY_HEADER = "data", "nitems", "itemsize"
+"""The words of an array before its shape and strides."""
 
 
 class _StructType(types.Type):
@@ -34,7 +35,7 @@ class _StructType(types.Type):
         self.fields, self.offsets, offset = fields, {}, 0
         for field, kind in fields.items():
             self.offsets[field] = offset
-            offset += _ARRAY_HEADER + 2 * kind.ndim if isinstance(kind, types.Array) else 1
+            offset += len(_ARRAY_HEADER) + 2 * kind.ndim if isinstance(kind, types.Array) else 1
 
 
 def compiled_type(annotation: Any) -> Any:
@@ -71,25 +72,34 @@ class Struct:
         cls._numba_type_ = _StructType(f"{cls.__module__}.{cls.__name__}", fields)
 
     def __post_init__(self) -> None:
-        words: list[int] = []
-        kept = []
-        for name, kind in self._numba_type_.fields.items():
-            value = getattr(self, name)
-            if isinstance(kind, types.Array):
-                if isinstance(kind.dtype, _StructType):
-                    kept.append(value := np.array([member.address for member in value], np.int64))
-                else:
-                    check_array(name, kind, value)
-                words += [0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides]
-            elif kind == types.float64:
-                words += struct.unpack("q", struct.pack("d", value))
-            else:
-                words.append(value.address if isinstance(kind, _StructType) else int(value))
+        words, kept = pack(self), []
+        for place, word in enumerate(words):
+            if isinstance(word, tuple):
+                kept.append(word := np.array([member.address for member in word], np.int64))
+            if not isinstance(word, int):
+                words[place] = word.address if isinstance(word, Struct) else word.ctypes.data
         packed = np.array(words, np.int64)
         vars(self).update(_memory=(packed, kept), address=packed.ctypes.data)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} holds addresses, so it cannot be copied; build it again")
+
+
+def pack(instance: Struct, pointer_size: int = 8) -> list[Any]:
+    """A struct's 64-bit words. Each is a number, or what it points to: a struct, a tuple of them, or an array."""
+    words: list[Any] = []
+    for name, kind in instance._numba_type_.fields.items():
+        value = getattr(instance, name)
+        if isinstance(kind, types.Array) and isinstance(kind.dtype, _StructType):
+            words += [tuple(value), len(value), pointer_size, len(value), pointer_size]
+        elif isinstance(kind, types.Array):
+            check_array(name, kind, value)
+            words += [value, value.size, value.itemsize, *value.shape, *value.strides]
+        elif kind == types.float64:
+            words += struct.unpack("q", struct.pack("d", value))
+        else:
+            words.append(value if isinstance(kind, _StructType) else int(value))
+    return words
 
 
 register_model(_StructType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _WORD.as_pointer()))
@@ -105,13 +115,24 @@ class _Fields(AttributeTemplate):
 
 @lower_getattr_generic(_StructType)
 def _load_field(context: Any, builder: Any, owner: _StructType, pointer: Any, name: str) -> Any:
-    kind = owner.fields[name]
+    kind, offsets = owner.fields[name], itertools.count(owner.offsets[name])
     model = context.data_model_manager[kind]
-    field = builder.bitcast(builder.gep(pointer, [_WORD(owner.offsets[name])]), model.get_data_type().as_pointer())
-    stored = builder.load(field)
-    # Otherwise every store to an array would make the compiler fetch the field again.
-    stored.set_metadata("invariant.load", builder.module.add_metadata([]))
-    return model.from_data(builder, stored)
+
+    def load(item: Any) -> Any:
+        """Word by word, so that the layout is the same where a pointer fills only half of one."""
+        stored = builder.load(builder.bitcast(builder.gep(pointer, [_WORD(next(offsets))]), item.as_pointer()))
+        # Otherwise every store to an array would make the compiler fetch the field again.
+        stored.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return stored
+
+    if not isinstance(kind, types.Array):
+        return model.from_data(builder, load(model.get_data_type()))
+    array = model.get_value_type()(None)
+    for place in map(model.get_field_position, _ARRAY_HEADER):
+        array = builder.insert_value(array, load(array.type.elements[place]), place)
+    for place in itertools.product(map(model.get_field_position, ("shape", "strides")), range(kind.ndim)):
+        array = builder.insert_value(array, load(_WORD), list(place))
+    return array
 
 
 @unbox(_StructType)

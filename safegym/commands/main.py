@@ -4,10 +4,18 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from safegym.commands import evaluate, fit, listing, plot, rollout, sweep
+from safegym.commands import evaluate, export, fit, listing, plot, rollout, sweep
 from safegym.commands.arguments import BAD_INPUT, FAILED, INTERRUPTED
 
-_COMMANDS = {"list": listing, "fit": fit, "evaluate": evaluate, "plot": plot, "rollout": rollout, "sweep": sweep}
+_COMMANDS = {
+    "list": listing,
+    "fit": fit,
+    "evaluate": evaluate,
+    "plot": plot,
+    "rollout": rollout,
+    "sweep": sweep,
+    "export": export,
+}
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

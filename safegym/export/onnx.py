@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from safegym.cbf.network import CBF
 from safegym.cbf.storage import CBFSource, load_all
-from safegym.files import replacing
+from safegym.export import folders
 from safegym.filters.layer import CBFLayer
 from safegym.systems.variables import Variable
 
@@ -133,9 +133,7 @@ def write(cbf: CBFSource, folder: str | os.PathLike[str]) -> list[Path]:
     - ``SYSTEM_qp.onnx`` is `CBFLayer`: x and u to control. With a delay it also takes under_way, and with a lag
       actuators. For a polytope of controls it is left out, with a warning.
     """
-    folder = Path(folder)
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file; give a folder for the ONNX files")
+    folder = folders.checked(folder)
     network = CBF.thawed(load_all([cbf], None)[0].frozen()).float()
     name = network.system.name
     contents = {folder / f"{name}_cbf.onnx": _value_graph(network)}
@@ -143,7 +141,4 @@ def write(cbf: CBFSource, folder: str | os.PathLike[str]) -> list[Path]:
         contents[folder / f"{name}_qp.onnx"] = _qp_graph(network)
     else:
         warnings.warn(f"{name}'s controls are not a box, so V is exported without the QP", stacklevel=2)
-    with contextlib.ExitStack() as files:
-        for path, content in contents.items():
-            files.enter_context(replacing(path)).write_bytes(content)
-    return list(contents)
+    return folders.write_all(contents)

@@ -231,6 +231,13 @@ def decide_in_scene(
     return True
 
 
+def most_paths(course: Course, controls: int) -> int:
+    """The paths that one call follows, at most."""
+    pushes = len(course.route.plans) - course.pushes
+    leading = course.coarse + _REVISIONS * (controls + 1)
+    return leading + 2 * course.stops + course.pushes + 2 * (course.coarse + pushes) + 1
+
+
 def chosen_path(course: Course, search: Search) -> Floats:
     """After a call for one state: the body's positions under the control that it returned, and then under its plan."""
     lane = int(search.chosen[LANE])

@@ -14,6 +14,7 @@ from safegym.filters.assembly import PUSH_PERIODS, PUSHES
 from safegym.filters.avoidance import Course
 from safegym.filters.gaps import Margins
 from safegym.filters.paths import Route
+from safegym.systems import scans
 
 COARSE = 1 / 8, 1 / 4, 1 / 2, 1.0
 """The shares of the longest escape that are tried behind a proposal."""
@@ -37,6 +38,8 @@ def coarse_periods(longest: int) -> list[int]:
 
 def course(cbf: FrozenCBF, model: Model, tuning: Tuning) -> Course:
     assert cbf.system.body and cbf.policy and cbf.policy.repertoire
+    # A first scan must not wait for the compiler inside a control loop.
+    _ = scans.write_rows.unchecked
     known, dt, radius = cbf.policy.repertoire, model.cbfs[0].plant.period, cbf.system.body.radius
     longest = math.ceil(known.longest / dt - 1e-9)
     lengths = coarse_periods(longest)

@@ -10,12 +10,11 @@ from numpy.typing import ArrayLike
 
 from safegym.arrays import Flags, Floats
 from safegym.errors import unknown
-from safegym.systems.obstacles import CLEAR, COLUMNS, CONE, HIT, KIND, LARGEST, RADIUS, VELOCITY
+from safegym.systems import scans
+from safegym.systems.obstacles import COLUMNS, LARGEST, RADIUS
 
 MAX_CELLS = 100_000_000
 _FIELDS = "angle_min", "angle_max", "angle_increment", "range_min", "range_max"
-_BRIDGED, _BRIDGED_BEAMS = math.radians(5), 2
-"""A run of beams that say nothing takes after its neighbours if it is no wider, or no longer, than this."""
 
 
 def _field(message: Any, name: str) -> Any:
@@ -40,7 +39,8 @@ def _geometry(fields: Mapping[str, Any], beams: int) -> tuple[float, float, floa
         raise ValueError("a scan needs angle_min, angle_increment or angle_max, and range_max, in radians and metres")
     first, least, most = given["angle_min"], given.get("range_min", 0.0), given["range_max"]
     step = given["angle_increment"] if "angle_increment" in given else (given["angle_max"] - first) / max(1, beams - 1)
-    if not 0 < abs(step) * max(1, beams - 1) <= 1.05 * math.tau:
+    fault = scans.find_fault(beams, step, least, most)
+    if fault == scans.BAD_ANGLES:
         raise ValueError(
             f"a scan's {beams} beams, {step:g} apart, must span at most one turn; are its angles in radians?"
         )
@@ -48,26 +48,9 @@ def _geometry(fields: Mapping[str, Any], beams: int) -> tuple[float, float, floa
         raise ValueError(
             f"a scan's {beams} ranges do not lead from its angle_min to its angle_max by its angle_increment"
         )
-    if not 0 <= least < most:
+    if fault == scans.BAD_RANGES:
         raise ValueError(f"a scan needs 0 <= range_min < range_max, got {least:g} and {most:g}")
     return first, step, least, most
-
-
-def _bridge(ranges: Floats, step: float, is_round: bool) -> list[tuple[float, int]]:
-    """Fill short runs of NaN with the nearer of their neighbours. Return each other run's middle and length."""
-    known, count = np.flatnonzero(~np.isnan(ranges)), len(ranges)
-    if not len(known):
-        return [(0.0, math.ceil(math.tau / abs(step)))]
-    edges = np.r_[known[-1] - count, known] if is_round else np.r_[-1, known, count]
-    blind = []
-    for run in np.flatnonzero(np.diff(edges) > 1).tolist():
-        before, after = int(edges[run]), int(edges[run + 1])
-        if (length := after - before - 1) > max(_BRIDGED_BEAMS, _BRIDGED / abs(step)):
-            blind.append(((before + after) / 2, length))
-        else:
-            neighbours = [ranges[index] for index in (before, after) if is_round or 0 <= index < count]
-            ranges[np.arange(before + 1, after)] = min(neighbours)
-    return blind
 
 
 def scan_table(scan: Any, pose: ArrayLike, fields: Mapping[str, float], limit: int) -> Floats:
@@ -81,31 +64,9 @@ def scan_table(scan: Any, pose: ArrayLike, fields: Mapping[str, float], limit: i
         raise ValueError(f"a scan's ranges must be numbers, got {scan!r:.60}") from None
     if ranges.ndim != 1 or not 0 < len(ranges) <= limit:
         raise ValueError(f"a scan's ranges must be one row of 1 to {limit:,} numbers, got shape {ranges.shape}")
-    (x, y, yaw), (first, step, least, most) = (
-        _finite("pose, the sensor's (x, y, yaw),", pose, (3,)),
-        _geometry(fields, len(ranges)),
-    )
-    # Many a full scan leaves out the beam that would repeat its first.
-    unswept = math.tau - abs(step) * len(ranges)
-    is_round = unswept <= max(_BRIDGED, 1.01 * abs(step))
-    blind = [] if is_round else [((len(ranges) - 1) / 2 + math.pi / step, unswept / abs(step))]
-    if not ranges.min() > least:
-        is_too_close = ranges == -np.inf
-        ranges[(ranges < least) | (ranges <= 0)] = np.nan
-        ranges[is_too_close] = least
-        blind += _bridge(ranges, step, is_round)
-    angles, reached = yaw + first + step * np.arange(len(ranges)), np.minimum(ranges, most)
-    table = np.zeros((len(ranges) + len(blind), COLUMNS))
-    beams = table[: len(ranges)]
-    beams[:, VELOCITY], beams[:, VELOCITY + 1] = cos, sin = np.cos(angles), np.sin(angles)
-    # Each beam stands for all that lies nearer to it than to the next.
-    beams[:, 0], beams[:, 1], beams[:, RADIUS] = x + reached * cos, y + reached * sin, reached * (abs(step) / 2)
-    beams[:, KIND] = np.where(ranges >= most, CLEAR, HIT)
-    for row, (middle, width) in zip(table[len(ranges) :], blind, strict=True):
-        bearing = yaw + first + step * middle
-        half = min(width * abs(step) / 2, math.pi)
-        row[[0, VELOCITY, VELOCITY + 1, KIND]] = math.cos(half), math.cos(bearing), math.sin(bearing), CONE
-    return table[~np.isnan(table[:, RADIUS])] if len(blind) > (not is_round) else table
+    lidar = np.array([*_finite("pose, the sensor's (x, y, yaw),", pose, (3,)), *_geometry(fields, len(ranges))])
+    table = np.empty((len(ranges) + 1, COLUMNS))
+    return table[: scans.write_rows(ranges, lidar, table)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,12 +17,13 @@ from c_programs import ADMITS, BREACH, CODE, CONTROL, FILTER, RESET, RESTART, SC
 from graph_cases import ERRORS, Arm, untrained
 from robots import DiffDrive, Sled
 
-from safegym import ControlLoop, FilterStatus, SafetyFilter, Scene
+from safegym import Barrier, ControlLoop, FilterStatus, SafetyFilter, Scene
 from safegym.codegen import runtime, targets
 from safegym.commands.main import main
 from safegym.export import c, folders
 from safegym.export.entries import BAD_CONTROL, BAD_MEMORY, BAD_SCENE, BAD_STATE
 from safegym.systems.constraints import Circle
+from safegym.training.grid import GridSolution
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs cc on Linux")
 LIBM = {"atan", "atan2", "cos", "exp", "pow", "rint", "rintf", "sin", "sincos"}
@@ -253,6 +254,18 @@ def test_several_cbfs_on_a_polytope(tmp_path, rng):
     with Program(safety, c_programs.build(safety, tmp_path, cpu="native")) as program:
         assert c_programs.agreement(program, *c_programs.cases(safety, 300, rng)) == 1
         assert program.ask((RESTART, 0, [2, 0], [0, 0]))[0, CODE] == BAD_CONTROL
+
+
+def test_choices_under_a_hand_written_barrier_and_a_grid(tmp_path, rng):
+    class Switched(Sled):
+        choices = ((-0.5,), (0.1,), (0.5,))
+
+    written = Barrier(Switched(), lambda x: 0.8 - x.p - x.v)
+    safety = SafetyFilter([untrained(Switched()), written, GridSolution(Switched(), 2.0, 21)], verify=False)
+    with Program(safety, c_programs.build(safety, tmp_path, cpu="native")) as program:
+        x, u, _ = c_programs.cases(safety, 300, rng)
+        assert c_programs.agreement(program, x, u, None) == 1
+        assert set(program(x, u).control[:, 0]) == {-0.5, 0.1, 0.5}
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs c++")

@@ -8,6 +8,7 @@ from pathlib import Path
 from safegym.cbf.storage import CBFSource
 from safegym.codegen import objects, recording, routines, targets
 from safegym.export import c_text, effort, entries, folders
+from safegym.filters.paths import LANES
 from safegym.filters.safety import SafetyFilter
 
 
@@ -25,9 +26,11 @@ def _object_file(safety: SafetyFilter, prefix: str, target: targets.Target) -> o
     recorded = recording.record([entry.kernel for entry in (*functions, entries.SET_SCENE, entries.FROM_SCAN)])
     if system.body:
         functions += [entries.SET_SCENE] + [entries.FROM_SCAN] * (len(system.region.position) == 2)
-    # Only a body's paths move several at once, which gains nothing without vector registers.
-    together = routines.WIDTH if system.body and not target.is_microcontroller else 1
-    return objects.build(prefix, target, functions, recorded, entries.structs(safety), together)
+    # A call follows several rollouts only for a body's manoeuvres or for scenarios of errors. Moving them in step takes
+    # more code and memory, and gains nothing without vector registers.
+    has_several = system.body or any(cbf.policy and cbf.policy.scenarios for cbf in safety.cbfs)
+    rollouts, together = (LANES, routines.WIDTH) if has_several and not target.is_microcontroller else (1, 1)
+    return objects.build(prefix, target, functions, recorded, entries.structs(safety, rollouts), together)
 
 
 def write(

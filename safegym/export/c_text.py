@@ -172,8 +172,8 @@ def _summary(safety: SafetyFilter, target: Target, cost: effort.Effort) -> str:
     limits = "limit" if controls.is_box else "limit, though not every control within the limits is allowed"
     check = "It checks each control by a rollout." if safety.verify else "It is the plain QP, which promises nothing."
     work = (
-        f"One call simulates at most {cost.periods} control periods"
-        + ", and compares each with every obstacle" * bool(system.body)
+        f"The checks of one call simulate at most {cost.periods} control periods"
+        + ", and compare each with every obstacle" * bool(system.body)
         + f". The slowest of {effort.SAMPLES} calls at states from the whole domain"
         + f", among {cost.obstacles} obstacles," * bool(system.body)
         + f" took {1e3 * cost.seconds:.2g} ms. That was from Python, on the machine that wrote this file "

@@ -7,7 +7,7 @@ import numpy as np
 
 from safegym.agents.hostile import random_controls
 from safegym.evaluation.clutter import Clutter
-from safegym.filters.avoidance import most_paths, new_search
+from safegym.filters import assembly, avoidance
 from safegym.filters.loop import ControlLoop
 from safegym.filters.safety import SafetyFilter
 
@@ -19,7 +19,7 @@ _RETIMED, _REPEATS = 50, 5
 @dataclass(frozen=True)
 class Effort:
     periods: int
-    """The most that one call simulates."""
+    """The most that one call simulates in its checks."""
     seconds: float
     """The slowest call, at states from the whole domain."""
     obstacles: int
@@ -29,9 +29,8 @@ class Effort:
 def _most_periods(safety: SafetyFilter) -> int:
     core, course, system = safety._core, safety._course, safety.system
     if course is None:
-        return 2 * sum(len(attempt.plans) for attempt in core.attempts) * (core.check.steps + 2) * len(safety.cbfs)
-    longest = new_search(course, 1, 1).paths.points.shape[1]
-    return most_paths(course, len(system.controls)) * longest + system.errors.delay + bool(system.uncertainty)
+        return assembly.most_periods(core) * len(safety.cbfs)
+    return avoidance.most_periods(course, len(system.controls))
 
 
 def measure(safety: SafetyFilter) -> Effort:

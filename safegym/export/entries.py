@@ -50,13 +50,14 @@ class Loop(Struct):
     """Where the caller's obstacles are, and their number; −1 until they are given."""
 
 
-def structs(safety: SafetyFilter) -> tuple[Library, Loop]:
+def structs(safety: SafetyFilter, rollouts: int) -> tuple[Library, Loop]:
+    """With memory for so many rollouts in step, or as many as a body's paths need."""
     system, core, courses = safety.system, safety._core, (safety._course,) if safety._course else ()
     memory, controls = new_memory(system, 1), len(system.controls)
     names = [b"", *(name.encode() for name in system.region.names)]
     padded = np.array(names, f"S{8 * (max(map(len, names)) // 8 + 1)}")
     return Library(core, courses, memory[0].copy(), padded.view(np.int64)), Loop(
-        work=new_workspace(core, LANES if courses else len(safety.cbfs)),
+        work=new_workspace(core, LANES if courses else rollouts * len(safety.cbfs)),
         searches=tuple(new_search(course, len(system.extended.states), controls) for course in courses),
         memory=memory,
         spare_memory=memory.copy(),

@@ -10,10 +10,10 @@ import numpy as np
 from safegym.arrays import Floats
 from safegym.cbf.laws import DISTANCE, sense
 from safegym.codegen.jit import copy, inlined, inner, kernel
-from safegym.codegen.structs import Cube, Matrix, Struct, Vector
+from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector
 from safegym.filters.decision import BACKUP, CORRECTED, UNSAFE, Filter, Workspace, conclude, propose
-from safegym.filters.gaps import NOTES, Margins, spare
-from safegym.filters.paths import LANES, LEAST_C, Paths, Route, new_paths, trace
+from safegym.filters.gaps import NOTES, Margins, add_to_fence, clear_fence, raise_fence, spare
+from safegym.filters.paths import LANES, LEAST_C, Paths, Route, most_steps, new_paths, trace
 from safegym.systems.obstacles import BALL, KIND, VELOCITY
 from safegym.systems.projection import dot, project
 
@@ -30,6 +30,8 @@ class Course(Struct):
     coarse: int
     pushes: int
     """The plans are stops; from the first, escapes of a few lengths; from the second, of the others; then pushes."""
+    escapes: int
+    """They take turns among those plans."""
     leading: Margins
     admitting: Margins
     resuming: Margins
@@ -38,6 +40,8 @@ class Course(Struct):
     """For a proposal; for the fallback; for that with a proposal's weaker backup; for a rescue that is no emergency;
     and to compare the plans that fail."""
     is_uncertain: bool
+    patience: int
+    """No further push is tried once a call has simulated this many periods."""
 
 
 class Search(Struct):
@@ -47,19 +51,32 @@ class Search(Struct):
     chosen: Vector
     control: Vector
     """The chosen plan's first."""
+    fenced: Vector
+    """For each escape, the period in which it met the fence."""
+    spent: Indices
+    """The periods of all plans that this call has tried."""
 
 
 def new_search(course: Course, states: int, controls: int) -> Search:
     paths = new_paths(course.route, LANES, controls)
-    return Search(paths, np.zeros((paths.points.shape[1], NOTES)), np.zeros(states), np.zeros(4), np.zeros(controls))
+    notes, fenced = np.zeros((paths.points.shape[1], NOTES)), np.zeros(course.escapes)
+    return Search(paths, notes, np.zeros(states), np.zeros(4), np.zeros(controls), fenced, np.zeros(1, np.int64))
 
 
 @inlined
 def _room(core: Filter, wanted: Margins, search: Search, lane: int, obstacles: Matrix) -> tuple[float, int]:
     paths = search.paths
     points, remaining = paths.points[lane, : paths.ends[lane] + 1], paths.remaining[lane]
+    if np.isnan(remaining):
+        return -np.inf, -1
     room, binding = spare(wanted, points, remaining, core.memory.delay * wanted.period, obstacles, search.notes)
     return (room, binding) if remaining < np.inf else (min(room, 0.0) - wanted.far / 4, binding)
+
+
+@inner
+def _escape(course: Course, plan: int) -> int:
+    """Which escape a plan is, or −1."""
+    return (plan - course.stops) % course.escapes if course.stops <= plan < course.pushes else -1
 
 
 @inner
@@ -73,24 +90,43 @@ def _try(
     first: int,
     last: int,
     held: Vector,
+    is_hasty: bool,
 ) -> bool:
     """Follow some plans, after a period of any held control, and choose the best if it beats the one chosen so far.
 
-    Stop at the first group in which one passes, unless they are only being ranked.
+    Stop at the first group in which one passes, unless they are only being ranked. In haste, a path is given up once it
+    can no longer pass, or rank first. That changes only which of the failures is chosen.
     """
     paths, rollouts, chosen = search.paths, work.trials.rollouts, search.chosen
+    for escape in range(len(search.fenced)):
+        search.fenced[escape] = np.inf
     for group in range(first, last, _GROUP):
-        lanes = min(_GROUP, last - group)
-        for lane in range(lanes):
-            paths.plan[lane] = group + lane
-            copy(search.start, rollouts.x[lane])
-            copy(held, paths.first[lane])
+        if is_hasty and group >= course.pushes and search.spent[0] >= course.patience:
+            break
+        lanes = 0
+        for plan in range(group, min(group + _GROUP, last)):
+            # All lengths of an escape begin alike.
+            if _escape(course, plan) < 0 or course.route.plans[plan, 0] < search.fenced[_escape(course, plan)]:
+                paths.plan[lanes] = plan
+                copy(search.start, rollouts.x[lanes])
+                copy(held, paths.first[lanes])
+                lanes += 1
+        to_beat = chosen[ROOM] if chosen[PLAN] >= 0 else -np.inf
+        raise_fence(wanted, -np.inf if not is_hasty else to_beat if wanted.hope else 0.0, paths.fence)
         trace(core.check.model, course.route, rollouts, paths, lanes, wanted.reserve, min(len(held), 1), 0)
+        noted = -1
         for lane in range(lanes):
+            plan, end = paths.plan[lane], paths.ends[lane]
             room, binding = _room(core, wanted, search, lane, obstacles)
             if room > chosen[ROOM] or chosen[PLAN] < 0:
-                chosen[PLAN], chosen[LANE], chosen[ROOM], chosen[BINDING] = group + lane, lane, room, binding
+                chosen[PLAN], chosen[LANE], chosen[ROOM], chosen[BINDING] = plan, lane, room, binding
                 copy(paths.first[lane], search.control)
+            if np.isnan(paths.remaining[lane]) and _escape(course, plan) >= 0 and end <= course.route.plans[plan, 0]:
+                search.fenced[_escape(course, plan)] = end
+            if binding >= 0 and binding != noted:
+                add_to_fence(wanted, obstacles[binding], core.memory.delay * wanted.period, paths.fence)
+                noted = binding
+            search.spent[0] += end
         if chosen[ROOM] >= 0 and wanted.hope == 0:
             return True
     return False
@@ -137,7 +173,7 @@ def _leads(
             project(core.check.model.controls, work.problem, attempt, control)
             first, last = int(chosen[PLAN]), int(chosen[PLAN]) + 1
         chosen[PLAN] = chosen[PLAN] if attempt == 1 else -1
-        if _try(core, course, work, search, obstacles, course.leading, first, last, control):
+        if _try(core, course, work, search, obstacles, course.leading, first, last, control, False):
             return True
     return False
 
@@ -163,7 +199,7 @@ def _fall_back(
             wanted = course.rescuing if attempt < 5 else course.ranking
             first, last = (0, course.coarse) if attempt % 2 else (course.pushes, len(course.route.plans))
         search.chosen[PLAN] = best if attempt == 6 else -1
-        if _try(core, course, work, search, obstacles, wanted, first, last, nothing):
+        if _try(core, course, work, search, obstacles, wanted, first, last, nothing, rescues and attempt < 7):
             return BACKUP
     return UNSAFE
 
@@ -218,6 +254,8 @@ def decide_in_scene(
         if not propose(core, work, states[rows], memory[rows], wanted[rows], controls[rows], outcomes[rows]):
             return False
         copy(work.trials.rollouts.starts[0], search.start)
+        clear_fence(search.paths.fence)
+        search.spent[0] = 0
         is_calm, status = not course.is_uncertain and _is_still(obstacles), CORRECTED
         plans = course.stops if is_calm else course.coarse
         may_lead = has_controls and not _is_doubtful(core, work)
@@ -231,11 +269,12 @@ def decide_in_scene(
     return True
 
 
-def most_paths(course: Course, controls: int) -> int:
-    """The paths that one call follows, at most."""
-    pushes = len(course.route.plans) - course.pushes
+def most_periods(course: Course, controls: int) -> int:
+    """The most periods of the plant that one call simulates."""
+    steps, pushes = most_steps(course.route), len(course.route.plans) - course.pushes
     leading = course.coarse + _REVISIONS * (controls + 1)
-    return leading + 2 * course.stops + course.pushes + 2 * (course.coarse + pushes) + 1
+    falling_back = 2 * course.stops + course.pushes + 2 * course.coarse + 1
+    return (leading + falling_back) * steps + min(2 * pushes * steps, course.patience + _GROUP * steps)
 
 
 def chosen_path(course: Course, search: Search) -> Floats:

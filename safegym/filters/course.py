@@ -23,6 +23,8 @@ _RESCUE_SHARE, _TOLERANCE = 0.25, 0.25
 """Shares of the gap."""
 _HOPE = 0.2
 """As a share of the stopping distance in each stopping time."""
+_PATIENCE = 2500
+"""Periods, which take about half a millisecond for a quadrotor."""
 
 
 def route(cbf: FrozenCBF, model: Model, tuning: Tuning, plans: Sequence[Floats]) -> Route:
@@ -79,6 +81,7 @@ def course(cbf: FrozenCBF, model: Model, tuning: Tuning) -> Course:
         stops=len(known.stops),
         coarse=len(known.stops) + len(lengths) * len(known.escapes),
         pushes=pushes,
+        escapes=len(known.escapes),
         leading=margins(2.0, tube * (1 + weaker.allowance), weaker.reserve, leads=True),
         admitting=margins(1.0, tube * (1 + tuning.allowance), tuning.reserve),
         resuming=margins(1.0, tube * (1 + tuning.allowance), weaker.reserve),
@@ -86,4 +89,5 @@ def course(cbf: FrozenCBF, model: Model, tuning: Tuning) -> Course:
         rescuing=margins(_RESCUE_SHARE, tube * [-1, 0, 0], 0.0, needs_sight=False),
         ranking=margins(1.0, tube, 0.0, needs_sight=False, hope=_HOPE * known.length / tuning.horizon),
         is_uncertain=cbf.system.errors.are_bounded,
+        patience=_PATIENCE,
     )

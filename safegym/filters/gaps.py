@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from safegym.codegen.jit import inlined, inner
+from safegym.codegen.jit import copy, inlined, inner
 from safegym.codegen.structs import Matrix, Struct, Vector
-from safegym.filters.paths import LEAST_C
+from safegym.filters.paths import FENCE_BALLS, FIRST_STEP, FLOOR, FLOOR_RISE, LEAST_C, SWELL, SWELL_RISE, Fence
 from safegym.systems.obstacles import BALL, CLEAR, CONE, HIT, KIND, RADIUS, VELOCITY
 
 _TUBE, _GROWTH, _FALL, NOTES = range(4)
@@ -193,3 +193,35 @@ def spare(
             while i < last and notes[i, _FALL] + i * pace < limit:
                 i += 1
     return least, binding
+
+
+@inlined
+def raise_fence(wanted: Margins, needed: float, fence: Fence) -> None:
+    """Fence off paths of which `spare` would surely say that they have less room than is needed."""
+    terms, dt = fence.terms, wanted.period
+    needed -= _ROUNDING * wanted.radius
+    terms[FLOOR] = wanted.tube[1, 0] + wanted.clearance + needed / wanted.unit
+    terms[FLOOR_RISE] = (wanted.tube[1, 1] - wanted.hope / wanted.unit) * dt
+    terms[SWELL] = wanted.radius + wanted.gap + wanted.tube[0, 0] + needed
+    terms[SWELL_RISE] = (wanted.tube[0, 1] - wanted.hope) * dt
+    terms[FIRST_STEP] = np.inf if wanted.forgives or needed == -np.inf else 0.0 if _counts_start(wanted) else 1.0
+
+
+@inlined
+def clear_fence(fence: Fence) -> None:
+    for index in range(FENCE_BALLS):
+        fence.balls[index, RADIUS] = -np.inf
+
+
+@inlined
+def add_to_fence(wanted: Margins, obstacle: Vector, start: float, fence: Fence) -> None:
+    """An obstacle that was in one path's way is likely to be in the next one's. It takes the oldest one's place."""
+    if obstacle[KIND] > HIT:
+        return
+    for index in range(FENCE_BALLS - 1, 0, -1):
+        copy(fence.balls[index - 1], fence.balls[index])
+    ball = fence.balls[0]
+    ball[RADIUS] = obstacle[RADIUS]
+    for axis in range(LEAST_C):
+        speed = obstacle[VELOCITY + axis] if obstacle[KIND] == BALL else 0.0
+        ball[axis], ball[VELOCITY + axis] = obstacle[axis] + start * speed, speed * wanted.period

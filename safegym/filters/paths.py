@@ -7,6 +7,7 @@ from safegym.cbf.laws import DEPTH, DISTANCE, C, sense, steer
 from safegym.codegen.jit import copy, inlined, inner, kernel
 from safegym.codegen.routines import WIDTH
 from safegym.codegen.structs import Cube, Indices, Matrix, Struct, Vector
+from safegym.systems.obstacles import COLUMNS, RADIUS, VELOCITY
 from safegym.systems.plant import hold
 from safegym.systems.projection import allow
 
@@ -31,6 +32,19 @@ class Route(Struct):
     """A path is given up once c is below this."""
 
 
+class Fence(Struct):
+    """A quick sign that a path is of no use, so that it need not be followed to its end."""
+
+    balls: Matrix
+    """Some obstacles, with velocities for each step. One that is not in use has a radius of minus infinity."""
+    terms: Vector
+    """The least c and the growth of every ball, each at the start and for each step; and the first step that counts."""
+
+
+FLOOR, FLOOR_RISE, SWELL, SWELL_RISE, FIRST_STEP, TERMS = range(6)
+FENCE_BALLS = 6
+
+
 class Paths(Struct):
     plan: Indices
     first: Matrix
@@ -38,15 +52,34 @@ class Paths(Struct):
     points: Cube
     ends: Indices
     remaining: Vector
-    """How far the body may yet move after the last point; infinite if it has not come to rest."""
+    """How far the body may yet move after the last point; infinite if it has not come to rest, and NaN if fenced."""
     going: Indices
+    fence: Fence
+
+
+def most_steps(route: Route) -> int:
+    """The periods of the longest path."""
+    return route.steps + int(route.plans[:, 0].max(where=np.isfinite(route.plans[:, 0]), initial=0)) + 1
 
 
 def new_paths(route: Route, lanes: int, controls: int) -> Paths:
-    longest = int(route.plans[:, 0].max(where=np.isfinite(route.plans[:, 0]), initial=0))
     plan, ends, going = np.zeros((3, lanes), np.int64)
-    points = np.zeros((lanes, route.steps + longest + 2, LEAST_C + 1))
-    return Paths(plan, np.zeros((lanes, controls)), points, ends, np.zeros(lanes), going)
+    points = np.zeros((lanes, most_steps(route) + 1, LEAST_C + 1))
+    fence = Fence(np.zeros((FENCE_BALLS, COLUMNS)), np.full(TERMS, np.inf))
+    return Paths(plan, np.zeros((lanes, controls)), points, ends, np.zeros(lanes), going, fence)
+
+
+@inlined
+def _is_fenced(fence: Fence, point: Vector, step: int) -> bool:
+    if step < fence.terms[FIRST_STEP]:
+        return False
+    is_fenced = point[LEAST_C] < fence.terms[FLOOR] + step * fence.terms[FLOOR_RISE]
+    for index in range(FENCE_BALLS):
+        ball, square = fence.balls[index], 0.0
+        for axis in range(LEAST_C):
+            square += (ball[axis] + step * ball[VELOCITY + axis] - point[axis]) ** 2
+        is_fenced |= square < max(ball[RADIUS] + fence.terms[SWELL] + step * fence.terms[SWELL_RISE], 0.0) ** 2
+    return is_fenced
 
 
 @inlined
@@ -90,7 +123,9 @@ def trace(
         count = 0
         for lane in going:
             paths.points[lane, step, LEAST_C] = work.least[lane] if step else work.sensed[lane, C]
-            if step == 0 or not _has_ended(route, paths, work.sensed[lane], lane, step, step - holds, steps):
+            if _is_fenced(paths.fence, paths.points[lane, step], step):
+                paths.ends[lane], paths.remaining[lane] = step, np.nan
+            elif step == 0 or not _has_ended(route, paths, work.sensed[lane], lane, step, step - holds, steps):
                 going[count], count = lane, count + 1
         going = going[:count]
         if not count:

@@ -321,9 +321,21 @@ def test_sb3_contrib_finds_the_masks_through_its_vector_envs():
         assert is_masking_supported(envs) and get_action_masks(envs).tolist() == [[False, True, False]] * 2
 
 
-def test_dqn_and_maskable_ppo_train_on_cart_pole_v1_with_no_fall():
+@pytest.fixture(scope="module")
+def cart_pole():
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/cart_pole_discrete.py"))
-    train, cbf = example["train"], fitted(example["GymCartPole"]())
+    return example["train"], fitted(example["GymCartPole"]())
+
+
+def test_cart_pole_v1s_euler_steps_do_not_topple_a_held_push(cart_pole):
+    env = CBFSafetyWrapper(gym.make("CartPole-v1"), cart_pole[1], get_state=lambda env: env.unwrapped.state, dt=0.02)
+    for seed in range(40):
+        env.reset(seed=seed)
+        assert not any(env.step(seed % 2)[2] for _ in range(300))
+
+
+def test_dqn_and_maskable_ppo_train_on_cart_pole_v1_with_no_fall(cart_pole):
+    train, cbf = cart_pole
     assert train(DQN, None, 300)[0] > 5
     falls, interventions = train(DQN, cbf, 1000)
     assert falls == 0 < interventions

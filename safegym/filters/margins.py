@@ -16,6 +16,8 @@ _PROBES = 4000
 _SUBSTEPS, _LEAST_KEPT = (1, 2, 4, 8, 16, 32), 0.8
 _CLEARANCE_STEPS, _MARGIN_STEPS = 2, 5
 """The periods of integration error that each margin absorbs."""
+_UNCORRECTED_STEPS = 3
+"""So many more with choices. Their backup has no reserve with which to undo the error, so it adds up."""
 
 
 def with_integration_margins(safety: SafetyFilter) -> list[FrozenCBF]:
@@ -33,15 +35,15 @@ def with_integration_margins(safety: SafetyFilter) -> list[FrozenCBF]:
     system, starts = system.extended, system.extend(starts)
     compile_plant(system.equations, system.stepping(safety.dt)).hold(exact := starts.copy(), controls)
 
-    def widened(cbf: FrozenCBF, crude: Floats) -> FrozenCBF:
+    def widened(cbf: FrozenCBF, crude: Floats, more: int = 0) -> FrozenCBF:
         error, own = (
             float(np.quantile(abs(cbf.system.extended.c(crude) - cbf.system.extended.c(exact)), 0.75)),
             cbf.tuning,
         )
         # Declared errors have already taken the margin far from where the check would refuse. An h has its own units.
-        margin = own.margin + (0.0 if system.errors.are_bounded or cbf.formula else _MARGIN_STEPS * error)
+        margin = own.margin + (0.0 if system.errors.are_bounded or cbf.formula else (_MARGIN_STEPS + more) * error)
         tuning = own.but(
-            clearance=own.clearance + _CLEARANCE_STEPS * error,
+            clearance=own.clearance + (_CLEARANCE_STEPS + more) * error,
             margin=margin,
             slip=max(own.slip, 1 / substeps),
         )
@@ -53,4 +55,4 @@ def with_integration_margins(safety: SafetyFilter) -> list[FrozenCBF]:
         cbfs = [widened(cbf, crude) for cbf in safety.cbfs]
         if admitted(assemble(cbfs, [cbf.tuning for cbf in cbfs], safety.dt, True), starts).mean() >= _LEAST_KEPT:
             break
-    return cbfs
+    return [widened(cbf, crude, _UNCORRECTED_STEPS) for cbf in safety.cbfs] if system.control_set.is_finite else cbfs

@@ -51,7 +51,7 @@ class Backup(Struct):
     bounds: Matrix
     """Those of the errors that it is tried against. See `opponents.bounds`."""
     scenarios: Matrix
-    """Fixed costates, by one of which each rollout's errors go. If there are none, the opponent aims them."""
+    """Fixed costates for the errors to go by, where NaN stands for V's gradient. With none, the opponent aims them."""
 
 
 class Rollouts(Struct):
@@ -163,8 +163,12 @@ def oppose(model: Model, backup: Backup, work: Rollouts, chosen: Indices, member
             rows = rows_under(model, work, chosen, members, index)
             if len(backup.scenarios) == 0:
                 aim(opponent, work.seen, rows, work.moves)
+            count = 0
             for row in rows[: len(rows) if len(backup.scenarios) else 0]:
                 copy(backup.scenarios[work.scenario[row // members]], work.moves.costate[row])
+                if np.isnan(work.moves.costate[row, 0]):
+                    work.again[count], count = row, count + 1
+            evaluate(cbf.barrier, work.seen, work.again[:count], work.at, True)
             choose(opponent, backup.bounds, work.seen, work.control, rows, work.moves, work.errors)
     # Several CBFs are about one plant, which has only one set of errors.
     for rollout in chosen[: len(chosen) if members == len(model.cbfs) > 1 else 0]:

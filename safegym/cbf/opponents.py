@@ -48,6 +48,11 @@ def bounds(system: System, dt: float, allowance: float) -> Floats:
     return np.r_[*system.errors.widened(allowance), (1 + allowance) * prediction_error(system, dt)][None]
 
 
+def whims(system: System, count: int, rng: np.random.Generator) -> Floats:
+    """Random costates, under which the errors are steady."""
+    return rng.standard_normal((count, len(system.states))) / (system.region.high - system.region.low)
+
+
 def with_benefit_of_doubt(system: System, dt: float) -> Floats:
     """Bounds under which a rollout starts from the best state that the estimate allows, not from the worst."""
     return np.r_[*system.errors.widened(0.0), -prediction_error(system, dt)][None]

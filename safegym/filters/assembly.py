@@ -32,6 +32,7 @@ _RESCUE_SHARE = 0.5
 """Of the clearance. Model error that takes the plant just out of the admitted set is not yet an emergency."""
 _PATIENCE, _PATIENT_HORIZONS = 800, 5
 """A call gives up on rescues after this many periods, or this many horizons if that is more. Few come any later."""
+_WHIMS = 32
 _NO_VERTEX = np.empty(0)
 Scenarios = Sequence[tuple[float, ...]]
 
@@ -121,7 +122,7 @@ class _Attempts:
         return [self._attempt(FALLBACK, Plan(backup, 0, 1.0, False)) for backup in backups]
 
     def admissions(self, more: Scenarios) -> list[Attempt]:
-        """The fallbacks, under `more` scenarios than a control loop has time for."""
+        """The fallbacks, under `more` scenarios."""
         scenarios = [*self._scenarios, *more]
         return [
             self._with_reserve(FALLBACK, one, leader, scenarios) for one in self._tunings for leader in self._leaders
@@ -141,6 +142,18 @@ class _Attempts:
         throughout, vertices = Plan(usual, steps, _RESCUE_SHARE, True), system.control_set.spread_vertices(PUSHES)
         last_hopes += [self._attempt(RESCUE, throughout, vertex) for vertex in vertices]
         return first + pushes(system, usual, self._scenarios, RESCUE, _RESCUE_SHARE) + last_hopes
+
+
+def _further_scenarios(cbfs: Sequence[FrozenCBF]) -> Scenarios:
+    """A start can lie anywhere, so the errors that it must withstand are more varied than a control loop has time for.
+
+    V's gradient finds errors that change on the way, such as those that take a backup to one side of an obstacle and
+    then push it back.
+    """
+    system, opposed = cbfs[0].system.extended, [cbf.policy for cbf in cbfs if cbf.policy and cbf.policy.opponent]
+    count = 0 if all(policy.is_well_opposed for policy in opposed) else _WHIMS
+    steady = opponents.whims(system, count, np.random.default_rng(0)).tolist()
+    return [(math.nan,) * len(system.states), *map(tuple, steady)] if opposed else []
 
 
 def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, verify: bool) -> Filter:
@@ -164,7 +177,7 @@ def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, ve
     return Filter(
         check=Check(Model(system.control_set.compiled, certificates), requirements, steps),
         attempts=(*plans.proposals(), *plans.fallbacks(), *plans.rescues(steps)) if verify else (),
-        admissions=tuple(plans.admissions([])),
+        admissions=tuple(plans.admissions(_further_scenarios(used))),
         patience=max(_PATIENCE, _PATIENT_HORIZONS * steps) * (1 + len(scenarios)),
         quaternion=np.array(system.region.quaternion, np.int64),
         memory=memory.layout(system, dt),

@@ -11,13 +11,14 @@ import torch
 
 from safegym.arrays import Flags, Floats
 from safegym.cbf.frozen import Layer, Policy
+from safegym.cbf.opponents import whims
 from safegym.cbf.rest import Rest, certified
 from safegym.systems.system import System
 from safegym.training import charts, equilibria
 from safegym.training.defaults import SPAN
 from safegym.training.descent import threads_for
 from safegym.training.gradients import SAMPLES, Backpropagation, Loss, Outcomes
-from safegym.training.opponents import OpponentTrainer, outputs, trainable, whims
+from safegym.training.opponents import OpponentTrainer, outputs, trainable
 
 CHECKS = 6
 """The times that training stops to measure the policy."""

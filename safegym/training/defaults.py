@@ -14,7 +14,8 @@ from safegym.training.recipe import Recipe, Search
 from safegym.training.search import search
 from safegym.training.time_scales import crash_time
 
-_RESERVE = 0.03
+_RESERVE, _OPPOSED_RESERVE = 0.03, 0.01
+"""Against declared errors, the check's allowance does most of a reserve's work."""
 _PULL = 0.3
 _SMALL = 3
 SPAN = 3
@@ -72,11 +73,11 @@ def _shortest_look_ahead(system: System, dt: float) -> float:
     return horizon
 
 
-def _for_a_filter(size: int) -> dict[str, Any]:
+def _for_a_filter(size: int, is_opposed: bool) -> dict[str, Any]:
     """The check covers for a blurred edge, and a small, smooth network makes the check quick."""
     tier = 0 if size <= _SMALL else 1 if size <= 7 else 2
     return {
-        "reserve": _RESERVE,
+        "reserve": _OPPOSED_RESERVE if is_opposed else _RESERVE,
         "network": {"hidden": ((32,) * 3, (64,) * 3, (64,) * 4)[tier]},
         "backup": {"hidden": ((32, 32), (32, 32), (64, 64))[tier], "steps": (360, 900, 3000)[tier]},
         "train": {"focus": 0.5, "caution": 0.5, "weight_decay": 0.05},
@@ -125,7 +126,7 @@ def complete(recipe: Recipe, system: System) -> Recipe:
             _for_the_largest_set(size, recipe.sharp, system.enclosed),
         )
     else:
-        horizon, sizes = recipe.horizon or _shortest_look_ahead(system, dt), _for_a_filter(size)
+        horizon, sizes = recipe.horizon or _shortest_look_ahead(system, dt), _for_a_filter(size, system.is_opposed)
         if not system.equations.is_constrained:
             sizes["network"] = {"hidden": (4,)}
     step = recipe.search.step or significant(min(horizon / 40, system.time_scale / 2))

@@ -9,6 +9,7 @@ import torch
 
 from safegym.cbf.frozen import Layer, Policy
 from safegym.cbf.network import CBF
+from safegym.cbf.opponents import whims
 from safegym.cbf.rest import Rest
 from safegym.cbf.tuning import Tuning
 from safegym.codegen.programs import Program
@@ -19,7 +20,6 @@ from safegym.training.backups import CHECKS, BackupTrainer
 from safegym.training.failures import EmptySetError
 from safegym.training.gradients import Backpropagation, Loss
 from safegym.training.labels import BackupLabeller
-from safegym.training.opponents import whims
 from safegym.training.scenarios import with_scenarios
 
 REPORTS = CHECKS + 1

@@ -66,60 +66,68 @@ def _model_error(cbf: CBF, seeds: Floats) -> float:
     return float(np.quantile(shortfalls, 0.95)) if len(shortfalls) else 0.0
 
 
-def _steer_clear(cbf: CBF, rng: np.random.Generator) -> None:
-    """The backup changes a control more than the QP does, so widen the QP's margin as long as that spares it work."""
+def _trials(cbf: CBF, rng: np.random.Generator) -> Callable[[float], ClosedLoop]:
+    """The same short test under any margin."""
     seed = rng.integers(2**32)
+    return lambda margin: stress(SafetyFilter(cbf, margin=margin), _TRIAL_EPISODES, np.random.default_rng(seed))
 
-    def trial(margin: float) -> ClosedLoop:
-        return stress(SafetyFilter(cbf, margin=margin), _TRIAL_EPISODES, np.random.default_rng(seed))
 
-    share = trial(margin := cbf.tuning.margin).backup_share
+def _steer_clear(cbf: CBF, rng: np.random.Generator) -> float:
+    """The backup changes a control more than the QP does, so widen the QP's margin as long as that spares it work."""
+    trial, best = _trials(cbf, rng), cbf.tuning.margin
+    share = trial(margin := best).backup_share
     while share > _BACKUP_SHARE and (margin := 2 * margin) <= 2 * _WIDE * cbf.scale:
         wider = trial(margin)
         is_affordable = margin <= _WIDE * cbf.scale or wider.passing_share >= _PLENTY
         if is_affordable and wider.backup_share < _WORTHWHILE * share:
-            share, cbf.tuning = wider.backup_share, cbf.tuning.but(margin=margin)
+            share, best = wider.backup_share, margin
+    return best
 
 
-def _spare_rollouts(cbf: CBF) -> None:
-    """Steer to where V ends the check, if that is near. Otherwise the inequality's errors are margin enough."""
-    certain = cbf.tuning.certain
-    cbf.tuning = cbf.tuning.but(
-        margin=significant(certain + cbf.tuning.margin) if certain <= _WIDE * cbf.scale else 0.0
-    )
+def _spare_rollouts(cbf: CBF, rng: np.random.Generator) -> float:
+    """Steer to where V ends the check, if that costs little. Otherwise the inequality's errors are margin enough."""
+    certain, margin = cbf.tuning.certain, significant(cbf.tuning.certain + cbf.tuning.margin)
+    if certain <= _WIDE * cbf.scale:
+        return margin
+    return margin if certain <= 2 * _WIDE * cbf.scale and _trials(cbf, rng)(margin).passing_share >= _PLENTY else 0.0
+
+
+def _steer(cbf: CBF, seeds: Floats, rng: np.random.Generator) -> None:
+    """Set the level at which V vouches for a state, and the margin that the QP steers by."""
+    if cbf.system.body:
+        # No V vouches for a scene, and V's margin cannot be judged by how often the backup acts in one.
+        margin = max(cbf.tuning.margin, significant(_WIDE * cbf.scale))
+    else:
+        cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
+        margin = (_spare_rollouts if cbf.policy and cbf.policy.is_well_opposed else _steer_clear)(cbf, rng)
+    cbf.tuning = cbf.tuning.but(margin=margin)
+
+
+def _test(cbf: CBF, episodes: int, rng: np.random.Generator, is_last: bool, report: Callable[[], object]) -> ClosedLoop:
+    safety, rollouts = SafetyFilter(cbf), 1 + len(cbf.policy.scenarios if cbf.policy else ())
+    result = stress(safety, episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report)
+    # UNSAFE steps are near misses. Where checks are short, there is time to see whether they can end worse.
+    repeats = min(_MOST_REPEATS, int(_QUICK_CHECK * cbf.tuning.dt / cbf.tuning.horizon / rollouts))
+    if result.holds and result.unsafe_share and repeats > 1:
+        return stress(safety, repeats * episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report)
+    return result
 
 
 def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, report: Callable[[], object]) -> ClosedLoop:
-    """Set the level at which V vouches for a state, and widen the filter's margins until its test holds."""
-    clearance = significant(max(cbf.tuning.clearance, _model_error(cbf, seeds)))
-    gap, allowance, rollouts = cbf.tuning.gap, cbf.tuning.allowance, 1 + len(cbf.policy.scenarios if cbf.policy else ())
+    """Widen the filter's margins until its test holds."""
+    first = cbf.tuning.but(clearance=significant(max(cbf.tuning.clearance, _model_error(cbf, seeds))))
     for attempt in range(_WIDENINGS + 1):
-        margin = max(cbf.tuning.margin, 2 * clearance * 2**attempt)
-        cbf.tuning = cbf.tuning.but(
-            clearance=clearance * 2**attempt, margin=margin, allowance=significant(allowance * (1 + attempt / 2))
+        clearance, growth = first.clearance * 2**attempt, 1 + attempt / 2
+        cbf.tuning = first.but(
+            clearance=clearance,
+            margin=max(first.margin, 2 * clearance),
+            allowance=significant(first.allowance * growth),
+            gap=significant(first.gap * growth) if cbf.system.body else None,
         )
-        if cbf.system.body:
-            # No V vouches for a scene, and V's margin cannot be judged by how often the backup acts in one.
-            cbf.tuning = cbf.tuning.but(
-                gap=significant(gap * (1 + attempt / 2)), margin=max(margin, significant(_WIDE * cbf.scale))
-            )
-        else:
-            cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
+        _steer(cbf, seeds, rng)
         report()
-        if cbf.policy and cbf.policy.is_well_opposed:
-            if not attempt:
-                _spare_rollouts(cbf)
-        elif not cbf.system.body:
-            _steer_clear(cbf, rng)
-        is_last = attempt == _WIDENINGS
-        result = stress(SafetyFilter(cbf), episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report)
-        # UNSAFE steps are near misses. Where checks are short, there is time to see whether they can end worse.
-        repeats = min(_MOST_REPEATS, int(_QUICK_CHECK * cbf.tuning.dt / cbf.tuning.horizon / rollouts))
-        if result.holds and result.unsafe_share and repeats > 1:
-            result = stress(
-                SafetyFilter(cbf), repeats * episodes, rng, _harsh(cbf), give_up=not is_last, on_agent=report
-            )
-        if result.holds or is_last or not result.episodes:
+        result = _test(cbf, episodes, rng, attempt == _WIDENINGS, report)
+        if result.holds or not result.episodes:
             break
     cbf.tuning = cbf.tuning.but(holds=result.holds)
     if not result.holds:

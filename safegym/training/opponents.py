@@ -8,6 +8,7 @@ import torch
 
 from safegym.arrays import Floats
 from safegym.cbf.frozen import Layer, Policy
+from safegym.cbf.opponents import whims
 from safegym.codegen import executors
 from safegym.systems.sensitivity import prediction_error
 from safegym.systems.system import System
@@ -31,11 +32,6 @@ def trainable(layers: Sequence[Layer]) -> tuple[list[torch.Tensor], Any]:
 
     weights = [torch.from_numpy(part).requires_grad_() for layer in layers for part in layer]
     return weights, SOAP(weights, betas=(0.9, 0.99), precondition_frequency=10, weight_decay=0.0)
-
-
-def whims(system: System, count: int, rng: np.random.Generator) -> Floats:
-    """Random costates, under which the errors are steady."""
-    return rng.standard_normal((count, len(system.states))) / (system.region.high - system.region.low)
 
 
 class OpponentTrainer:

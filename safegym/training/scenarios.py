@@ -10,9 +10,9 @@ import numpy as np
 
 from safegym.arrays import Floats
 from safegym.cbf.frozen import Policy
+from safegym.cbf.opponents import whims
 from safegym.systems.system import System
 from safegym.training.gradients import Backpropagation, Loss
-from safegym.training.opponents import whims
 
 _CANDIDATES, _MOST, _STATES, _POOL = 40, 11, 600, 6000
 _NEAR = 0.6

@@ -268,7 +268,7 @@ def test_pickling_and_saving_change_no_answer(rover, rng, tmp_path):
     expected = rover(x, u, scene=scene)
     assert set(expected.status) == set(FilterStatus)
     for other in (pickle.loads(pickle.dumps(rover)), SafetyFilter(tmp_path / "rover.safetensors")):
-        assert all(map(np.array_equal, other(x, u, scene=scene), expected))
+        assert all(map(np.array_equal, other(x, u, scene=scene), expected, strict=True))
 
 
 class Yard(gym.Env):
@@ -382,7 +382,7 @@ def test_a_robot_of_ones_own_keeps_clear_under_its_declared_errors(rng, tmp_path
     system, path = Puck(uncertainty=errors), tmp_path / "puck.safetensors"
     safegym.VertexCBFTrainer(system, progress=False, **QUICK).fit().save(path)
     safety, centres = SafetyFilter(path, system=system), rng.uniform(-4, 4, (30, 2))
-    scene, x = Scene(centres, 0.2), rng.uniform([-1, -1, -3, -3], [1, 1, 3, 3], (100, 4))
+    scene, x = Scene(centres, 0.2), rng.uniform([-1, -1, -3, -3], [1, 1, 3, 3], (300, 4))
 
     # At rest, an estimate that is clear by less than its own error could be in a collision.
     assert not safety.admits(np.zeros(4), scene=Scene([[0.225 / math.sqrt(2)] * 2]))

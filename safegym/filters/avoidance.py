@@ -22,6 +22,8 @@ PLAN, LANE, ROOM, BINDING = range(4)
 _REVISIONS, _NUDGE, _AIM = 3, 0.05, 0.1
 """A slope is measured over this share of a control's range, and a revision aims for this share of the gap to spare."""
 _GROUP = LANES // 2
+_STOP, _CLOSE_STOP, _RESUME, _COMPARE, _RESCUE, _PUSH, _RANK, _RANK_PUSHES, _LEAST_BAD = range(9)
+"""The stages of a fallback. One that names no plans follows the best of the stage before it."""
 
 
 class Course(Struct):
@@ -36,9 +38,10 @@ class Course(Struct):
     admitting: Margins
     resuming: Margins
     rescuing: Margins
+    comparing: Margins
     ranking: Margins
     """For a proposal; for the fallback; for that with a proposal's weaker backup; for a rescue that is no emergency;
-    and to compare the plans that fail."""
+    to find the plan with the most room; and to compare the plans that fail."""
     is_uncertain: bool
     patience: int
     """No further push is tried once a call has simulated this many periods."""
@@ -183,23 +186,30 @@ def _fall_back(
     core: Filter, course: Course, work: Workspace, search: Search, obstacles: Matrix, is_calm: bool, rescues: bool
 ) -> int:
     """Choose a plan to follow at once, and return the status."""
-    stops, nothing = course.stops, search.control[:0]
-    for attempt in range(8 if rescues else 3):
-        wanted, first, last, best = course.rescuing, 0, course.coarse, int(search.chosen[PLAN])
-        if attempt == 0:
-            wanted, last = course.admitting, stops
-        elif attempt == 1:
+    stops, nothing, every = course.stops, search.control[:0], len(course.route.plans)
+    for stage in range(_LEAST_BAD + 1 if rescues else _RESUME + 1):
+        best = int(search.chosen[PLAN])
+        wanted, first, last = course.rescuing, best, best + 1
+        if stage == _STOP:
+            wanted, first, last = course.admitting, 0, stops
+        elif stage == _CLOSE_STOP:
             # Where nothing moves, a stop that is only a little too close is better than any escape.
-            last = stops if is_calm and rescues else 0
-        elif attempt == 2:
-            wanted, last = course.resuming, course.pushes
-        elif attempt == 7:
-            first, last = best, best + 1
-        else:
-            wanted = course.rescuing if attempt < 5 else course.ranking
-            first, last = (0, course.coarse) if attempt % 2 else (course.pushes, len(course.route.plans))
-        search.chosen[PLAN] = best if attempt == 6 else -1
-        if _try(core, course, work, search, obstacles, wanted, first, last, nothing, rescues and attempt < 7):
+            first, last = 0, stops if is_calm and rescues else 0
+        elif stage == _RESUME:
+            wanted, first, last = course.resuming, 0, course.pushes
+        elif stage == _COMPARE:
+            # Noise may let a worse plan pass than the one that the last check vouched for, so only the best will do.
+            wanted, first, last = course.comparing, 0, course.pushes if course.is_uncertain else 0
+        elif stage == _RESCUE and not course.is_uncertain:
+            first, last = 0, course.coarse
+        elif stage == _PUSH:
+            first, last = course.pushes, every
+        elif stage == _RANK:
+            wanted, first, last = course.ranking, 0, course.coarse
+        elif stage == _RANK_PUSHES:
+            wanted, first, last = course.ranking, course.pushes, every
+        search.chosen[PLAN] = best if stage == _RANK_PUSHES else -1
+        if _try(core, course, work, search, obstacles, wanted, first, last, nothing, rescues and stage < _LEAST_BAD):
             return BACKUP
     return UNSAFE
 
@@ -273,7 +283,8 @@ def most_periods(course: Course, controls: int) -> int:
     """The most periods of the plant that one call simulates."""
     steps, pushes = most_steps(course.route), len(course.route.plans) - course.pushes
     leading = course.coarse + _REVISIONS * (controls + 1)
-    falling_back = 2 * course.stops + course.pushes + 2 * course.coarse + 1
+    rescuing = course.pushes + 1 if course.is_uncertain else course.coarse
+    falling_back = 2 * course.stops + course.pushes + rescuing + course.coarse + 1
     return (leading + falling_back) * steps + min(2 * pushes * steps, course.patience + _GROUP * steps)
 
 

@@ -21,8 +21,8 @@ COARSE = 1 / 8, 1 / 4, 1 / 2, 1.0
 _FLARE, _WANDER = 0.02, 0.3
 _RESCUE_SHARE, _TOLERANCE = 0.25, 0.25
 """Shares of the gap."""
-_HOPE = 0.2
-"""As a share of the stopping distance in each stopping time."""
+_HOPE, _SLIGHT = 0.2, 1e-6
+"""As shares of the stopping distance in each stopping time. The second only breaks ties."""
 _PATIENCE = 2500
 """Periods, which take about half a millisecond for a quadrotor."""
 
@@ -75,7 +75,7 @@ def course(cbf: FrozenCBF, model: Model, tuning: Tuning) -> Course:
             period=dt,
         )
 
-    tube, weaker = np.array(known.tube), tuning.for_proposals()
+    tube, weaker, pace = np.array(known.tube), tuning.for_proposals(), known.length / tuning.horizon
     return Course(
         route=route(cbf, model, tuning, plans),
         stops=len(known.stops),
@@ -87,7 +87,8 @@ def course(cbf: FrozenCBF, model: Model, tuning: Tuning) -> Course:
         resuming=margins(1.0, tube * (1 + tuning.allowance), weaker.reserve),
         # The last check vouched for the true state, though noise may now show a worse one.
         rescuing=margins(_RESCUE_SHARE, tube * [-1, 0, 0], 0.0, needs_sight=False),
-        ranking=margins(1.0, tube, 0.0, needs_sight=False, hope=_HOPE * known.length / tuning.horizon),
+        comparing=margins(_RESCUE_SHARE, tube * [-1, 1, 1], 0.0, needs_sight=False, hope=_SLIGHT * pace),
+        ranking=margins(1.0, tube, 0.0, needs_sight=False, hope=_HOPE * pace),
         is_uncertain=cbf.system.errors.are_bounded,
         patience=_PATIENCE,
     )

@@ -85,14 +85,29 @@ def _logaddexp(library: Any, larger: Any, a: Any, b: Any) -> Any:
 
 
 def _onnx_functions() -> dict[str, Callable[..., Any]]:
-    """For torch's exporter, whose own logaddexp overflows and whose atan2(0, −1) is −π."""
+    """For torch's exporter, whose own logaddexp overflows and whose atan2(0, −1) is −π.
+
+    onnxruntime has tan and atan only in float32.
+    """
     import torch
 
+    def tan(angle: Any) -> Any:
+        return angle.sin() / angle.cos() if angle.dtype == torch.float64 else angle.tan()
+
+    def atan(slope: Any) -> Any:
+        if slope.dtype != torch.float64:
+            return slope.atan()
+        rough, slope = slope.float().atan().double(), slope.clamp(-sys.maxsize, sys.maxsize)
+        # What is left of the angle is so small that it equals its tangent.
+        return rough + (slope * rough.cos() - rough.sin()) / (rough.cos() + slope * rough.sin())
+
     def atan2(y: Any, x: Any) -> Any:
-        angle = torch.atan(torch.where(x == 0, y.sign() * sys.maxsize, y / x))
+        angle = atan(torch.where(x == 0, y.sign() * sys.maxsize, y / x))
         return torch.where(x < 0, torch.where(y < 0, angle - math.pi, angle + math.pi), angle)
 
-    return _torch_functions(atan2=atan2, logaddexp=lambda a, b: _logaddexp(torch, torch.maximum(a, b), a, b))
+    return _torch_functions(
+        tan=tan, atan=atan, atan2=atan2, logaddexp=lambda a, b: _logaddexp(torch, torch.maximum(a, b), a, b)
+    )
 
 
 class _KeepSmallTerms(ast.NodeTransformer):

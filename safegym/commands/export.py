@@ -20,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     loading.configure(parser)
     parser.add_argument("--to", required=True, choices=("c", "onnx"), type=str.lower)
     parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument_group("for ONNX").add_argument("--float64", action="store_true", help="in place of float32")
     add = parser.add_argument_group("for C").add_argument
     add("--target", help="x86-64, aarch64, cortex-m7 or a triple; by default this machine's architecture and system")
     add("--cpu", help="write code for this processor alone: its name in LLVM, or native")
@@ -34,6 +35,7 @@ def _to_c(args: argparse.Namespace) -> list[Path]:
     from safegym.export import c
     from safegym.filters.safety import SafetyFilter
 
+    refuse_unused("--to c", {"--float64": args.float64})
     settings = {name: getattr(args, name) for name in _SETTINGS}
     safety = SafetyFilter(loading.load(args), verify=not args.no_verify, force=args.force, **settings)
     prefix = "safegym" if args.prefix is None else args.prefix
@@ -47,7 +49,7 @@ def _to_onnx(args: argparse.Namespace) -> list[Path]:
         from safegym.export import onnx
     except ModuleNotFoundError as error:
         raise RuntimeError(error) from None
-    paths = onnx.write(loading.load(args), args.out)
+    paths = onnx.write(loading.load(args), args.out, float64=args.float64)
     print(onnx.NO_CHECK)
     return paths
 

@@ -4,9 +4,11 @@ import contextlib
 import json
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,13 +35,34 @@ NO_CHECK = (
 )
 
 
+class _ExactNumbers(torch.overrides.TorchFunctionMode):
+    """The exporter rounds a plain number to float32 even in a float64 graph, but leaves a tensor alone."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "new_full" and args[0].dtype == torch.float64:
+            return torch.tensor(args[2], dtype=torch.float64).expand(args[1])
+        if func is torch.full_like and args[0].dtype == torch.float64:
+            return torch.tensor(args[1], dtype=torch.float64).expand_as(args[0])
+        is_arithmetic = re.fullmatch(r"(__r?)?(add|sub|mul|div|truediv)(__)?", func.__name__)
+        if is_arithmetic and getattr(args[0], "dtype", None) == torch.float64 and isinstance(args[1], float):
+            args = args[0], torch.tensor(args[1], dtype=torch.float64)
+        return func(*args, **kwargs or {})
+
+
 class _Lie(nn.Module):
     def __init__(self, cbf: CBF) -> None:
         super().__init__()
         self.cbf = cbf
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.cbf.lie(x)
+        with _ExactNumbers():
+            return self.cbf.lie(x)
+
+
+class _QP(CBFLayer):
+    def forward(self, x: Tensor, u: Tensor, under_way: Tensor | None = None, actuators: Tensor | None = None) -> Tensor:
+        with _ExactNumbers():
+            return super().forward(x, u, under_way, actuators)
 
 
 def _described(kind: str, variables: Sequence[Variable]) -> dict[str, str]:
@@ -80,13 +103,18 @@ def _quietly() -> Iterator[None]:
 
 
 def _graph(
-    module: nn.Module, shapes: dict[str, tuple[int, ...]], outputs: list[str], summary: str, metadata: dict[str, str]
+    module: nn.Module,
+    dtype: torch.dtype,
+    shapes: dict[str, tuple[int, ...]],
+    outputs: list[str],
+    summary: str,
+    metadata: dict[str, str],
 ) -> bytes:
     """The module as a file's content. `shapes` has the shape of one row of each of its arguments."""
     with _quietly():
         program = torch.onnx.export(
             module.eval(),
-            kwargs={name: torch.zeros(2, *shape, dtype=torch.float32) for name, shape in shapes.items()},
+            kwargs={name: torch.zeros(2, *shape, dtype=dtype) for name, shape in shapes.items()},
             input_names=list(shapes),
             output_names=outputs,
             dynamic_shapes={name: {0: "batch"} for name in shapes},
@@ -105,10 +133,14 @@ def _graph(
     return bytes(model.SerializeToString())
 
 
+def _dtype(cbf: CBF) -> torch.dtype:
+    return next(cbf.parameters()).dtype
+
+
 def _value_graph(cbf: CBF) -> bytes:
     states = cbf.system.extended.states
     summary = "The barrier function V, whose safe set is V > 0, and its Lie derivatives at the worst declared errors."
-    return _graph(_Lie(cbf), {"x": (len(states),)}, ["V", "LfV", "LgV"], summary, _metadata(cbf, states))
+    return _graph(_Lie(cbf), _dtype(cbf), {"x": (len(states),)}, ["V", "LfV", "LgV"], summary, _metadata(cbf, states))
 
 
 def _qp_graph(cbf: CBF) -> bytes:
@@ -119,22 +151,22 @@ def _qp_graph(cbf: CBF) -> bytes:
     if system.lagging:
         shapes["actuators"] = (count,)
     summary = "The control nearest to u, within its limits, with LfV + LgV·control + alpha·(V − margin) ≥ 0 if any has."
-    return _graph(CBFLayer(cbf), shapes, ["control"], summary, _metadata(cbf, system.states))
+    return _graph(_QP(cbf), _dtype(cbf), shapes, ["control"], summary, _metadata(cbf, system.states))
 
 
-def write(cbf: CBFSource, folder: str | os.PathLike[str]) -> list[Path]:
+def write(cbf: CBFSource, folder: str | os.PathLike[str], *, float64: bool = False) -> list[Path]:
     """Write the graphs of a CBF, a built-in system's name or a file, whole or not at all, and return their paths.
 
     They have no rollout check: they hold the learned V and the plain QP, and give none of `SafetyFilter`'s protection
-    where V is wrong. They are in float32 and physical units, with a batch axis first, and name the states and the
-    controls in their metadata.
+    where V is wrong. They are in physical units, with a batch axis first, and name the states and the controls in their
+    metadata. They take and give float32, unless `float64` is set.
 
     - ``SYSTEM_cbf.onnx`` is `CBF.lie`: x, followed by any lagging actuators, to V, LfV and LgV.
     - ``SYSTEM_qp.onnx`` is `CBFLayer`: x and u to control. With a delay it also takes under_way, and with a lag
       actuators. For a polytope of controls it is left out, with a warning.
     """
     folder = folders.checked(folder)
-    network = CBF.thawed(load_all([cbf], None)[0].frozen()).float()
+    network = CBF.thawed(load_all([cbf], None)[0].frozen()).to(torch.float64 if float64 else torch.float32)
     name = network.system.name
     contents = {folder / f"{name}_cbf.onnx": _value_graph(network)}
     if network.system.control_set.is_box:

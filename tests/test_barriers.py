@@ -208,7 +208,6 @@ def test_a_list_keeps_every_inequality(rng):
     members = [slow, "DoubleIntegrator1D", Barrier(LINE, lambda x: 0.3 + x.v)]
     assert SafetyFilter(members)(x, [[0.5]]).control == pytest.approx(0.1)
     assert SafetyFilter(members)(-x, [[-0.5]]).control == pytest.approx(-0.1)
-    pytest.importorskip("cvxpylayers")
     assert CBFLayer(members)(torch.tensor(x), torch.tensor([[0.5]])).item() == pytest.approx(0.1, abs=1e-4)
 
 

@@ -141,6 +141,7 @@ def test_one_cbf_listed_twice_is_the_same_as_once(rng):
 
 def test_without_cvxpylayers_only_its_route_is_refused(rows, monkeypatch):
     monkeypatch.setitem(sys.modules, "cvxpylayers.torch", None)
-    with pytest.raises(ImportError, match=r"needs cvxpylayers.*x86-64 Linux.*SafetyFilter"):
-        safegym.CBFLayer([NAME, safegym.load_cbf(NAME, maximal=True)])
+    with pytest.raises(ImportError, match=r"needs the cvxpylayers extra.*C\+\+ compiler"):
+        safegym.CBFLayer(NAME, "cvxpylayers")
+    assert safegym.CBFLayer([NAME, safegym.load_cbf(NAME, maximal=True)])(*rows[:2]).isfinite().all()
     torch.testing.assert_close(safegym.CBFLayer(NAME)(*rows[:2]), rows[2], atol=2e-3, rtol=0)

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 import safegym
 from safegym.filters import solve_qp
+from safegym.filters.general_qp import solve_general_qp
+from safegym.systems.controls import ControlSet
 
 
 @functools.cache
@@ -159,10 +161,30 @@ def test_the_cvxpylayers_route_agrees_and_can_be_copied_after_use(rng):
 
 
 def test_the_layer_serves_a_polytope_as_the_filter_does(diff_drive_cbf, rng):
-    pytest.importorskip("cvxpylayers")
     x, u = states_and_controls(diff_drive_cbf.system, 100, rng)
     layer = safegym.CBFLayer(diff_drive_cbf)(torch.tensor(x), torch.tensor(u)).detach()
-    np.testing.assert_allclose(layer, safegym.SafetyFilter(diff_drive_cbf, verify=False)(x, u).control, atol=0.02)
+    np.testing.assert_allclose(layer, safegym.SafetyFilter(diff_drive_cbf, verify=False)(x, u).control, atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+@pytest.mark.parametrize("is_box", [True, False])
+def test_the_general_qp_has_the_gradients_of_finite_differences(rows, is_box, rng):
+    """Many of these rows conflict, and some cannot be met at all."""
+    polytope = None if is_box else safegym.Polytope.from_inequalities([[1, 1, 1], [1, -2, 0]], [2, 3])
+    controls = ControlSet([safegym.Control(name, -1, 3) for name in "abc"], polytope)
+    problem = rng.uniform(-0.9, 0.9, (25, 3)), rng.normal(size=(25, rows, 3)), rng.normal(size=(25, rows))
+    problem = [torch.tensor(part, requires_grad=True) for part in problem]
+    solve = functools.partial(solve_general_qp, controls)
+    assert (solve(*problem) - problem[0]).abs().amax(1).gt(0.01).sum() > 5
+    assert torch.autograd.gradcheck(solve, problem, atol=1e-4)
+    assert solve(*(part[:0] for part in problem)).shape == (0, 3)
+
+
+def test_a_row_that_no_control_moves_leaves_the_general_qp_alone():
+    wanted, a = torch.tensor([[0.3]], requires_grad=True), torch.zeros(1, 2, 1, requires_grad=True)
+    action = solve_general_qp(ControlSet([safegym.Control("u", -1, 1)], None), wanted, a, torch.tensor([[-1.0, 1.0]]))
+    to_wanted, to_a = torch.autograd.grad(action.sum(), (wanted, a))
+    assert action.item() == pytest.approx(0.3) and to_wanted.item() == pytest.approx(1) and not to_a.any()
 
 
 @pytest.mark.parametrize("state", [[0.0, 0.0, 0.0], [0.0, 1.0, 0.0]], ids=["centre", "tangent"])

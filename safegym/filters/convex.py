@@ -1,4 +1,4 @@
-"""The QP through cvxpylayers, which also serves several rows and a general polytope."""
+"""The QP through cvxpylayers."""
 
 import functools
 import threading
@@ -22,9 +22,8 @@ def layer_class() -> Any:
         from cvxpylayers.torch import CvxpyLayer
     except ImportError as error:
         raise ImportError(
-            f'CBFLayer needs cvxpylayers for several CBFs, a polytope of controls or solver="cvxpylayers" ({error}). '
-            "It has wheels only for x86-64 Linux (also under WSL) and Apple silicon, up to Python 3.13. "
-            "One CBF with a box of controls works without it, and so does SafetyFilter."
+            f'solver="cvxpylayers" needs the cvxpylayers extra ({error}). Installing it takes a C++ compiler, on '
+            "x86-64 Linux or Apple silicon. The default solver serves every CBFLayer without it."
         ) from error
     return CvxpyLayer
 

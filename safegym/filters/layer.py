@@ -19,6 +19,7 @@ from safegym.cbf.storage import CBFSource, load_all
 from safegym.cbf.tuning import Tuning
 from safegym.codegen import executors, integrator
 from safegym.filters import convex
+from safegym.filters.general_qp import solve_general_qp
 from safegym.filters.qp import rounded_within, solve_qp, working_dtype
 from safegym.systems.system import System
 
@@ -62,7 +63,7 @@ def _are_one(first: _Member, second: _Member) -> bool:
     )
 
 
-def _accept_same_weights(layer: "CBFLayer", state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _accept_same_weights(layer: CBFLayer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """A frozen layer has no state, but takes that of a trainable one whose weights have not moved."""
     for name, ours in nn.ModuleList(layer.cbfs).state_dict(prefix=f"{prefix}cbfs.").items():
         theirs = state.pop(name, ours)
@@ -84,8 +85,8 @@ class CBFLayer(nn.Module):
 
     Args:
         cbf: A CBF, a `Barrier`, a built-in system's name or a file; or a list of them for one plant.
-        solver: "exact" is the closed form, for one CBF and a box; "cvxpylayers" serves everything, where it is
-            installed. By default, the closed form where it applies.
+        solver: "exact", the default, is a closed form for one CBF and a box, and otherwise `SafetyFilter`'s own solver
+            on the CPU. "cvxpylayers" needs the extra of that name.
         alpha, margin: Override the stored settings of the QP's row.
         system: Your own system, for a CBF in a file.
         trainable: Make the copies' weights parameters. Otherwise the layer has no parameters, submodules or state,
@@ -128,12 +129,10 @@ class CBFLayer(nn.Module):
         if not trainable:
             self.register_load_state_dict_pre_hook(_accept_same_weights)
 
-        has_closed_form = len(members) == 1 and self.system.control_set.is_box
-        self.solver = solver or ("exact" if has_closed_form else "cvxpylayers")
+        self._has_closed_form = len(members) == 1 and self.system.control_set.is_box
+        self.solver = solver or "exact"
         if self.solver not in ("exact", "cvxpylayers"):
             raise ValueError(f'solver must be "exact" or "cvxpylayers", got {solver!r}')
-        if self.solver == "exact" and not has_closed_form:
-            raise ValueError('the closed form needs one CBF and a box of controls; use solver="cvxpylayers"')
         if self.solver == "cvxpylayers":
             convex.layer_class()
 
@@ -197,9 +196,9 @@ class CBFLayer(nn.Module):
             )
 
     def _check_exportable(self, u: Tensor) -> None:
-        if self.solver != "exact":
+        if self.solver != "exact" or not self._has_closed_form:
             raise ValueError(
-                "this CBFLayer solves with cvxpylayers, which ONNX cannot hold. Only the closed form exports: one CBF, "
+                "this CBFLayer calls a solver, which ONNX cannot hold. Only the closed form exports: one CBF, "
                 'a box of controls and solver="exact". Otherwise export the policy alone, and run SafetyFilter on it.'
             )
         if u.dtype != working_dtype(u):
@@ -227,10 +226,11 @@ class CBFLayer(nn.Module):
         members = zip(frozen or self.cbfs, self.tunings, strict=True)
         a, b = zip(*(_inequality(cbf, tuning, x, middle, half) for cbf, tuning in members), strict=True)
         wanted = (u.clamp(low, high) - middle) / half
-        if self.solver == "exact":
+        if self.solver == "exact" and self._has_closed_form:
             action = solve_qp(wanted, a[0], b[0], -1.0, 1.0)
         else:
             rows = torch.stack(a, -2).reshape(-1, len(a), len(low)), torch.stack(b, -1).reshape(-1, len(b))
-            action = convex.solve_with_cvxpylayers(self.system.control_set, wanted.reshape(-1, len(low)), *rows)
+            solve = solve_general_qp if self.solver == "exact" else convex.solve_with_cvxpylayers
+            action = solve(self.system.control_set, wanted.reshape(-1, len(low)), *rows)
         control = middle + half * action.reshape(u.shape)
         return control.detach().clamp(low, high) + (control - control.detach())

@@ -8,7 +8,7 @@ from safegym.codegen.structs import Indices, Matrix, Struct, Vector
 BOX, POLYTOPE, FINITE = range(3)
 _TOLERANCE = 1e-9
 """In normalised controls."""
-_SLACK = 0.01
+SLACK = 0.01
 """Conflicting inequalities all give way by one slack, which costs as much at this size as a whole unit of control."""
 
 
@@ -222,7 +222,7 @@ def project(controls: Controls, problem: Problem, rows: int, control: Vector) ->
         is_feasible = False
         _to_actions(controls, control, problem.point)
         for row in range(first, first + rows):
-            problem.normals[row, count] = _SLACK
+            problem.normals[row, count] = SLACK
     for j in range(count):
         action, low, high = problem.point[j], limits[0, j], limits[1, j]
         within = (low + high + action * (high - low)) / 2

@@ -151,17 +151,6 @@ def growth(cbf, size=ROWS):
         row(name, times[1] / times[0], float(peak_bytes(large) / peak_bytes(small)))
 
 
-def ppo_overhead(plants):
-    from stable_baselines3 import PPO
-
-    row = table("PPO with its default settings", "steps a second", "wrapped", "slower by")
-    for env_id, cbf in plants:
-        envs = gym.make(env_id), safegym.CBFSafetyWrapper(gym.make(env_id), cbf)
-        models = [PPO("MlpPolicy", env, seed=0) for env in envs]
-        bare, wrapped = side_by_side([partial(model.learn, 1, reset_num_timesteps=False) for model in models])
-        row(cbf.system.name, models[0].n_steps / bare, models[0].n_steps / wrapped, f"{wrapped / bare - 1:.0%}")
-
-
 def several_barriers(plants, count=8):
     """Copies of one CBF that differ a little, so that nothing can be shared."""
     row = table("System", "one CBF, µs", f"{count} CBFs, times as long")

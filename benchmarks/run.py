@@ -8,6 +8,7 @@ import functools
 import sys
 from pathlib import Path
 
+import features
 import gymnasium as gym
 import interfaces
 import peers
@@ -33,7 +34,7 @@ def plants(names, with_own):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
-    "sections", nargs="*", metavar="SECTION", help="start, step, filter, several, qp, learn, growth, ppo"
+    "sections", nargs="*", metavar="SECTION", help="start, step, filter, several, qp, learn, growth, features"
 )
 parser.add_argument("--systems", nargs="+", choices=registry.NAMES, metavar="NAME")
 args = parser.parse_args()
@@ -47,7 +48,7 @@ sections = {
     "qp": peers.differentiable_qp,
     "learn": lambda: interfaces.learning(every()),
     "growth": lambda: interfaces.growth(safegym.load_cbf(few[-1])),
-    "ppo": lambda: interfaces.ppo_overhead(every()),
+    "features": features.run,
 }
 if unknown := set(args.sections) - sections.keys():
     parser.error(f"unknown section {unknown.pop()}")

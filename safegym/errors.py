@@ -29,7 +29,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; choose from {', '.join(by_lower_case.values()) or 'nothing: there is none'}"
 
 
-def one_line(error: "pydantic.ValidationError") -> str:
+def one_line(error: pydantic.ValidationError) -> str:
     """Each fault of a validation as ``key: cause``."""
     faults = []
     for fault in error.errors():

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from moviepy import VideoFileClip
 from PIL import Image
+from robots import Sled
 
 import safegym
 from safegym.cbf.storage import SHIPPED
@@ -226,6 +227,6 @@ def test_a_users_file_is_swept_on_a_dask_cluster_that_works_in_another_folder(ca
         assert "its constraint differs" in capsys.readouterr().err
         # The worker has already run the file as it was.
         assert main([*command, "--out", "narrow"]) == 0
-    wide, narrow = (Path(out, "Sled/vrcd/seed-0/metrics.json") for out in ("runs/sweep", "narrow"))
-    assert json.loads(narrow.read_text())["effective_volume"] < 1 / 3
-    assert json.loads(wide.read_text())["effective_volume"] > 1 / 3
+    safegym.load_cbf("runs/sweep/Sled/vrcd/seed-0", system=Sled())
+    with pytest.raises(ValueError, match="constraint"):
+        safegym.load_cbf("narrow/Sled/vrcd/seed-0", system=Sled())

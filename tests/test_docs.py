@@ -93,7 +93,7 @@ def test_a_pages_blocks_run_in_order_and_report_no_violation(page, costs, monkey
             Path(saved[1]).write_text(code, encoding="utf-8")
         if language == "python":
             exec(compile(code, page.name, "exec"), scope)
-        else:
+        elif language in ("sh", "bash"):
             for command in re.split(r"\n|&&", code.strip()):
                 run_command(command, monkeypatch)
         assert not any(costs), f"a violation under the filter in:\n{code}"

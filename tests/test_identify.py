@@ -280,7 +280,7 @@ def test_somebody_elses_unstable_env_with_discrete_actions():
 
 
 def each(change):
-    return lambda x, u: tuple(map(list, zip(*map(change, x, u), strict=True)))
+    return lambda x, u: tuple(map(list, zip(*map(change, x, u, strict=True), strict=True)))
 
 
 def glitch(x, u):

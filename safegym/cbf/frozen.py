@@ -82,7 +82,7 @@ class FrozenCBF:
         tuning = Tuning(dt=dt, horizon=horizon, reserve=0, alpha=1, margin=0, clearance=0, certain=NEVER)
         return cls(system, nothing, (), scale, 1.0, tuning.but(alpha=alpha), {}, None, formula)
 
-    def backed_by(self, lender: "FrozenCBF") -> Self:
+    def backed_by(self, lender: FrozenCBF) -> Self:
         """This V for the QP, and the lender's backup and margins for the check, which no V then ends."""
         tuning = lender.tuning.but(alpha=self.tuning.alpha, margin=self.tuning.margin, certain=NEVER)
         return replace(self, tuning=tuning, recipe=lender.recipe, policy=lender.policy)

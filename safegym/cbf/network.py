@@ -158,7 +158,7 @@ class CBF(nn.Module):
         """Write a safetensors file that `load_cbf` reads."""
         storage.write(self.frozen(), path)
 
-    def to_casadi(self) -> "CasadiCBF":
+    def to_casadi(self) -> CasadiCBF:
         """V and its Lie derivatives as CasADi functions, with a copy of the weights. Needs the `casadi` extra."""
         from safegym.export.casadi import from_cbf
 

@@ -56,7 +56,7 @@ class _Policy(pydantic.BaseModel):
     scenarios: tuple[tuple[pydantic.FiniteFloat, ...], ...] = ()
 
     @classmethod
-    def of(cls, policy: Policy) -> "_Policy":
+    def of(cls, policy: Policy) -> _Policy:
         hidden, opponent = map(hidden_widths, (policy.layers, policy.opponent))
         return cls(
             inputs=policy.inputs,

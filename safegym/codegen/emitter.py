@@ -9,8 +9,8 @@ from numba.core import cgutils
 INTEGER = ir.IntType(64)
 
 
-def _operator(instruction: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
-    def apply(self: "Value", other: Any) -> "Value":
+def _operator(instruction: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+    def apply(self: Value, other: Any) -> Value:
         if not isinstance(other, Value | int | float):
             return NotImplemented
         operands = self.ir, self.emitter.lift(other)
@@ -22,7 +22,7 @@ def _operator(instruction: str, reflected: bool = False) -> Callable[["Value", A
 class Value:
     """A vector of float64. Nothing is reordered or fused unasked, so a row's result is the same at any width."""
 
-    def __init__(self, emitter: "Emitter", value: Any) -> None:
+    def __init__(self, emitter: Emitter, value: Any) -> None:
         self.emitter, self.ir = emitter, value
 
     __add__ = __radd__ = _operator("fadd")
@@ -30,7 +30,7 @@ class Value:
     __sub__, __rsub__ = _operator("fsub"), _operator("fsub", reflected=True)
     __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", reflected=True)
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> Value:
         return Value(self.emitter, self.emitter.builder.fneg(self.ir))
 
     def __pow__(self, exponent: Any) -> Any:
@@ -44,7 +44,7 @@ class Value:
             return self if exponent else 1.0
         return (self * self) ** (exponent // 2) * self ** (exponent % 2)
 
-    def __rpow__(self, base: float) -> "Value":
+    def __rpow__(self, base: float) -> Value:
         return self.emitter.intrinsic("pow", base, self)
 
 

@@ -14,7 +14,7 @@ def _value(number: Any) -> Any:
 
 
 class Taped:
-    def __init__(self, tape: "Tape", value: Any, *parents: tuple[Any, Pullback]) -> None:
+    def __init__(self, tape: Tape, value: Any, *parents: tuple[Any, Pullback]) -> None:
         self.tape, self.value = tape, value
         self.gradient: Any = None
         self.parents: list[tuple[Taped, Pullback]] = [
@@ -22,10 +22,10 @@ class Taped:
         ]
         tape.numbers.append(self)
 
-    def __add__(self, other: Any) -> "Taped":
+    def __add__(self, other: Any) -> Taped:
         return Taped(self.tape, self.value + _value(other), (self, lambda g: g), (other, lambda g: g))
 
-    def __mul__(self, other: Any) -> "Taped":
+    def __mul__(self, other: Any) -> Taped:
         a, b = self.value, _value(other)
         return Taped(self.tape, a * b, (self, lambda g: g * b), (other, lambda g: g * a))
 
@@ -37,16 +37,16 @@ class Taped:
     def __rpow__(self, base: float) -> Any:
         return self.tape.functions["exp"](self * self.tape.plain.log(base))
 
-    def __neg__(self) -> "Taped":
+    def __neg__(self) -> Taped:
         return self * -1.0
 
-    def __sub__(self, other: Any) -> "Taped":
+    def __sub__(self, other: Any) -> Taped:
         return self + -other
 
-    def __rsub__(self, other: Any) -> "Taped":
+    def __rsub__(self, other: Any) -> Taped:
         return -self + other
 
-    def __truediv__(self, other: Any) -> "Taped":
+    def __truediv__(self, other: Any) -> Taped:
         return self * other**-1
 
     def __rtruediv__(self, other: Any) -> Any:

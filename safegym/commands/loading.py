@@ -25,7 +25,7 @@ def names_code(source: str) -> bool:
     return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
 
 
-def barrier_in_file(source: str, system: "System | None", params: dict[str, Any] | None = None) -> "Barrier":
+def barrier_in_file(source: str, system: System | None, params: dict[str, Any] | None = None) -> Barrier:
     """The Barrier that ``file.py:Name`` names. A subclass is made for `system`, or for its own with `params`."""
     from safegym.cbf import identity
     from safegym.training import sources
@@ -61,7 +61,7 @@ def barrier_in_file(source: str, system: "System | None", params: dict[str, Any]
     return barrier
 
 
-def load(args: argparse.Namespace) -> "CBF | FrozenCBF":
+def load(args: argparse.Namespace) -> CBF | FrozenCBF:
     """The CBF, which is refused unless it was trained for the system that --env and --set describe."""
     from safegym.cbf.network import load_cbf
     from safegym.systems import registry

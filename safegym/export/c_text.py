@@ -163,7 +163,7 @@ def _filled(template: str, prefix: str, **parts: str) -> str:
 def _table(array: str, variables: Sequence[Variable]) -> list[str]:
     rows = [(f"{array}[{i}]", quoted(one.name), quoted(one.unit)) for i, one in enumerate(variables)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = ("  ".join(map(str.ljust, row, widths)) for row in rows)
+    cells = ("  ".join(map(str.ljust, row, widths, strict=True)) for row in rows)
     return [f"    {row}  {one.low:g} to {one.high:g}" for row, one in zip(cells, variables, strict=True)]
 
 

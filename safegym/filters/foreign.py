@@ -39,7 +39,7 @@ class _Start(NamedTuple):
 class _Probe(gym.Wrapper[Any, Any, Any, Any]):
     """Sits directly on the bare env. It notes what reaches it, and lets the adapter choose its start."""
 
-    def __init__(self, env: gym.Env[Any, Any], adapter: "ForeignEnv") -> None:
+    def __init__(self, env: gym.Env[Any, Any], adapter: ForeignEnv) -> None:
         super().__init__(env)
         self._adapter, self.steps = adapter, 0
         self.action: Any = None

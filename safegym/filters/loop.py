@@ -45,7 +45,7 @@ class ControlLoop:
         """
         self._memory[rows] = new_memory(self.safety.system, len(self._memory[rows]), under_way, actuators)
 
-    def fork(self) -> "ControlLoop":
+    def fork(self) -> ControlLoop:
         """A loop with a copy of this one's memory, to try a control that will not be sent."""
         twin = copy.copy(self)
         twin._memory = self._memory.copy()

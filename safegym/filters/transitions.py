@@ -20,7 +20,7 @@ class Transitions(NamedTuple):
     """Whether the step began an episode."""
     usable: Flags
 
-    def rows(self, which: slice | Flags) -> "Transitions":
+    def rows(self, which: slice | Flags) -> Transitions:
         return Transitions._make(column[which] for column in self)
 
 

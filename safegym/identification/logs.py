@@ -28,7 +28,7 @@ def _flights(kind: str, given: Any, variables: Sequence[Variable]) -> list[Float
         tables = [np.array(flight, float) for flight in (given if is_list else [given])]
     except IndexError:
         raise ValueError(f"the logs are too short: there are no {kind}") from None
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         raise ValueError(f"{kind} must be an array with the columns {names}, or a list of such arrays") from None
     tables = [table[:, None] if table.ndim == 1 and len(variables) == 1 else table for table in tables]
     for flight, table in enumerate(tables):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from safegym.identification.report import Trace
 
 
-def save(system: System, dt: float, trace: "Trace", path: Path) -> None:
+def save(system: System, dt: float, trace: Trace, path: Path) -> None:
     count, horizon, size = trace.measured.shape
     # A gap after each forecast keeps the lines apart.
     measured, forecast, given, needed = (

@@ -78,7 +78,9 @@ class Report:
             bounds = f"{s.noise:g}", f"{s.disturbance:g}", f"{s.held_out_need:.2g}"
             rows.append([s.name, *sizes, f"{s.explained:.1%}", *bounds])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        lines += [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)]) for row in rows
+        ]
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
     def plot(self, path: str | Path) -> None:

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable
 from math import pi
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 
@@ -34,7 +34,7 @@ __all__ = [
     "where",
 ]
 
-Scalar: TypeAlias = Any
+type Scalar = Any
 """A number, or a symbolic expression of states and controls."""
 
 

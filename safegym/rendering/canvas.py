@@ -49,7 +49,7 @@ class Canvas:
     def __init__(self, surface: pygame.Surface) -> None:
         self.surface = surface
 
-    def part(self, area: pygame.Rect) -> "Canvas":
+    def part(self, area: pygame.Rect) -> Canvas:
         """A canvas over this area, with its origin at the area's corner."""
         return Canvas(self.surface.subsurface(area))
 

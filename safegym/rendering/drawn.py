@@ -22,9 +22,9 @@ class Framed:
     metadata: dict[str, Any]
     render_mode: str | None
     _values: Values | None = None
-    _renderer: "Renderer | None" = None
+    _renderer: Renderer | None = None
 
-    def make_scene(self, size: Size) -> "Scene":
+    def make_scene(self, size: Size) -> Scene:
         """The picture of this env, in so many pixels. By default, that of its `system`."""
         from safegym.rendering.scenes.catalog import scene_for
 
@@ -60,7 +60,7 @@ class Drawn(Framed):
     """
 
     metadata: dict[str, Any] = {"render_modes": ["human", "rgb_array"]}  # noqa: RUF012
-    _window: "Window | None" = None
+    _window: Window | None = None
 
     def set_rendering(self, render_mode: str | None, dt: float) -> None:
         super().set_rendering(render_mode, dt)

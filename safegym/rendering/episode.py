@@ -55,7 +55,7 @@ class Snapshot:
     """Where the filter foresaw the body going: through the last step, and then under its backup."""
     obstacles: Scene = field(default_factory=Scene)
     lidar: Lidar | None = None
-    explanation: "Explanation | None" = None
+    explanation: Explanation | None = None
     """Of the filter's decision before the last step."""
 
     @property

@@ -119,14 +119,14 @@ class Panel:
             self._draw_controls(canvas, notes[-1])
 
     @staticmethod
-    def _draw_reason(canvas: Canvas, explanation: "Explanation") -> None:
+    def _draw_reason(canvas: Canvas, explanation: Explanation) -> None:
         outlook, whose = (explanation.refused, "refused") if explanation.refused else (explanation, "nearest")
         color = DANGER if explanation.refused else MUTED
         canvas.text(explanation.reason.value, (_LEFT, 46), 12, INK, room=_INNER)
         canvas.text(f"{whose}: {outlook.nearest}", (_LEFT, 60), 11, color, room=_INNER)
         canvas.text(f"at {outlook.binding}", (_LEFT, 73), 11, color, room=_INNER)
 
-    def _draw_paths(self, canvas: Canvas, explanation: "Explanation") -> None:
+    def _draw_paths(self, canvas: Canvas, explanation: Explanation) -> None:
         """The refused control's, and the applied one's."""
         for outlook, color in ((explanation.refused, DANGER), (explanation, BACKUP)):
             if outlook:

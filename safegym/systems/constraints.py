@@ -222,7 +222,7 @@ class ArmSphere:
 class Intersection:
     """All the parts hold. With a `sharpness` the corners are rounded, towards the safe side."""
 
-    parts: Annotated[tuple["Constraint", ...], pydantic.Field(min_length=1)]
+    parts: Annotated[tuple[Constraint, ...], pydantic.Field(min_length=1)]
     sharpness: Positive | None = None
     kind: Literal["intersection"] = "intersection"
 

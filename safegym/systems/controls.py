@@ -28,7 +28,7 @@ class Polytope:
     bounds: tuple[float, ...]
 
     @classmethod
-    def from_inequalities(cls, matrix: ArrayLike, bounds: ArrayLike) -> "Polytope":
+    def from_inequalities(cls, matrix: ArrayLike, bounds: ArrayLike) -> Polytope:
         """The controls with ``matrix @ u <= bounds``."""
         rows, limits = _table(matrix, "inequalities"), np.asarray(bounds, dtype=float)
         if limits.shape != (len(rows),) or not np.isfinite(limits).all():
@@ -38,7 +38,7 @@ class Polytope:
         return cls(tuple(map(tuple, rows.tolist())), tuple(limits.tolist()))
 
     @classmethod
-    def from_vertices(cls, vertices: ArrayLike) -> "Polytope":
+    def from_vertices(cls, vertices: ArrayLike) -> Polytope:
         """The convex hull of the given controls."""
         from scipy.spatial import ConvexHull
 
@@ -92,7 +92,7 @@ class ControlSet:
             raise ValueError("choices already say which controls exist, so leave out control_polytope")
         try:
             given = np.array(choices, float)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             given = np.empty(0)
         # A single control's choices need no brackets of their own.
         self.vertices = _table(given[:, None] if given.ndim == len(controls) == 1 else given, "choices")

@@ -29,7 +29,7 @@ def scaled(state: State, value: Scalar) -> Scalar:
     return (value - (state.high + state.low) / 2) / ((state.high - state.low) / 2)
 
 
-def _stand_in(system: "System", parameters: dict[str, Any]) -> "System":
+def _stand_in(system: System, parameters: dict[str, Any]) -> System:
     """The system with other values, or symbols, for some parameters. Only its equations may be asked for."""
     if not parameters:
         return system
@@ -41,7 +41,7 @@ def _stand_in(system: "System", parameters: dict[str, Any]) -> "System":
 class Equations:
     """ẋ = rates(x, u, w) and c(x), symbolically; f and g are for the model's own w. See `Errors` for w."""
 
-    def __init__(self, system: "System") -> None:
+    def __init__(self, system: System) -> None:
         declared = system.declared
         self.states, self.name, self.errors = system.states, system.name, declared.errors
         self.x, self.u = symbols("x", len(system.states)), symbols("u", len(system.controls))
@@ -59,7 +59,7 @@ class Equations:
         self.f = [rate.xreplace(dict.fromkeys(self.u, sympy.S.Zero)) for rate in model]
         self.g = [[rate.diff(control) for control in self.u] for rate in model]
 
-    def _trace_dynamics(self, system: "System") -> None:
+    def _trace_dynamics(self, system: System) -> None:
         errors, names, w, felt = self.errors, self.region.names, iter(self.w), list(self.u)
         model = _stand_in(system, dict(zip(errors.parameters, w, strict=False)))
         for j in errors.offset:
@@ -86,15 +86,15 @@ class Equations:
                         "Make the nonlinear term the control, or make this control a state and its rate the control."
                     )
 
-    def written_constraints(self, system: "System") -> list[sympy.Expr]:
+    def written_constraints(self, system: System) -> list[sympy.Expr]:
         where, x = f"{self.name}.constraint", Named(system.states, self.x)
         parts = [traced(where, part, x, system) for part in system.constraints] or [traced(where, system.constraint, x)]
         return [as_expression(where, part) for part in parts]
 
-    def _own_constraint(self, system: "System") -> sympy.Expr:
+    def _own_constraint(self, system: System) -> sympy.Expr:
         return math.minimum(*map(self.periodic, self.written_constraints(system)))
 
-    def _trace_constraint(self, system: "System") -> None:
+    def _trace_constraint(self, system: System) -> None:
         self.c = self.own_c = self._own_constraint(system)
         for name, symbol, *ends in zip(self.errors.parameters, self.w, self.errors.low, self.errors.high, strict=False):
             if any(self._own_constraint(_stand_in(system, {name: float(end)})) != self.c for end in ends):
@@ -109,7 +109,7 @@ class Equations:
         ]:
             self._enclose(walls)
 
-    def _add_actuators(self, declared: "System") -> None:
+    def _add_actuators(self, declared: System) -> None:
         """The declared plant feels its lagging actuators' states, which follow the controls."""
         own = declared.equations
         pairs = list(zip(declared.lagging, self.x[len(own.x) :], strict=True))

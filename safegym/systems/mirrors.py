@@ -39,7 +39,7 @@ class Mirror:
     def image(self, region: Domain, x: NDArray[np.float64]) -> NDArray[np.float64]:
         return self.signs(region) * x + math.pi * _marked(region, self.turned)
 
-    def side(self, system: "System") -> sympy.Expr:
+    def side(self, system: System) -> sympy.Expr:
         """An expression that is positive on one side, and negative on the other."""
         name = self.negated.split()[0]
         state, value = system.states[system.region.index(name)], system.equations.x[system.region.index(name)]
@@ -54,7 +54,7 @@ def _agree(a: NDArray[np.float64], b: NDArray[np.float64]) -> bool:
     return np.allclose(a, b, rtol=0, atol=1e-8 * np.abs(a).max())
 
 
-def _broken_part(system: "System", mirror: Mirror) -> str | None:
+def _broken_part(system: System, mirror: Mirror) -> str | None:
     region, signs = system.region, mirror.signs(system.region)
     if any(not system.states[region.index(name)].periodic for name in mirror.turned.split()):
         return "domain, since only an angle can be turned"
@@ -73,7 +73,7 @@ def _broken_part(system: "System", mirror: Mirror) -> str | None:
     return None if _agree(rates(x, signs * oblique), rates(image, oblique)) else "dynamics or control limits"
 
 
-def holding(system: "System") -> list[Mirror]:
+def holding(system: System) -> list[Mirror]:
     """The system's mirrors, less those that its `domain`, `limits` or `constraints` parameters break."""
     declared = system.mirrors
     if not isinstance(declared, tuple | list) or not all(isinstance(mirror, Mirror) for mirror in declared):
@@ -85,7 +85,7 @@ def holding(system: "System") -> list[Mirror]:
     return [mirror for mirror, part in broken.items() if not part]
 
 
-def folded(system: "System", expressions: list[sympy.Expr]) -> list[sympy.Expr | None]:
+def folded(system: System, expressions: list[sympy.Expr]) -> list[sympy.Expr | None]:
     """Each expression, signed so as to be the same at a state and at its images; None if no sign does that."""
     if not (mirrors := system.mirrors):
         return list(expressions)

@@ -22,7 +22,7 @@ _LONGEST = 60
 class _Part(NamedTuple):
     name: str
     expression: sympy.Expr
-    parts: tuple["_Part", ...]
+    parts: tuple[_Part, ...]
 
 
 def _traced(given: Any) -> sympy.Expr:

@@ -51,18 +51,18 @@ def find(name: str) -> str | None:
     return spellings.get(name.strip().lower().removeprefix("safegym:"))
 
 
-def system_class(name: str) -> "type[System]":
+def system_class(name: str) -> type[System]:
     known = find(name)
     if known is None:
         raise ValueError(unknown("system", name, ALL_NAMES))
     return getattr(importlib.import_module(f"safegym.systems.plants.{_MODULES[known]}"), known)
 
 
-def is_built_in(system: "System") -> bool:
+def is_built_in(system: System) -> bool:
     return system.name in ALL_NAMES and type(system) is system_class(system.name)
 
 
-def is_stock(system: "System") -> bool:
+def is_stock(system: System) -> bool:
     """Whether this is a built-in system with its usual parameters."""
     return is_built_in(system) and system.parameters == _with_defaults(type(system)).parameters
 
@@ -71,7 +71,7 @@ def is_stock(system: "System") -> bool:
 _with_defaults: Any = functools.cache(lambda cls: cls())
 
 
-def build(cls: "type[System]", params: Mapping[str, Any] | None = None) -> "System":
+def build(cls: type[System], params: Mapping[str, Any] | None = None) -> System:
     """An instance with the given parameters; a misspelt one is named with the nearest."""
     known = [field.name for field in dataclasses.fields(cls)]
     params = {identifier(str(key)): value for key, value in (params or {}).items()}
@@ -81,6 +81,6 @@ def build(cls: "type[System]", params: Mapping[str, Any] | None = None) -> "Syst
     return cls(**params) if params else _with_defaults(cls)
 
 
-def make_system(name: str, params: Mapping[str, Any] | None = None) -> "System":
+def make_system(name: str, params: Mapping[str, Any] | None = None) -> System:
     """A built-in system, with other parameters if given."""
     return build(system_class(name), params)

@@ -18,7 +18,7 @@ def _numbers(name: str, given: ArrayLike) -> Floats:
     try:
         if (values := np.asarray(given)).dtype.kind != "c":
             return np.asarray(values, float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise ValueError(f"a scene's {name} must be an array of numbers, got {given!r:.60}")
 
@@ -124,7 +124,7 @@ class Scene:
         return cls._of(cells.surface(MAX_OBSTACLES)[None], cells.blocked.ndim, ((None, cells),))
 
     @classmethod
-    def stack(cls, scenes: Sequence["Scene"]) -> Self:
+    def stack(cls, scenes: Sequence[Scene]) -> Self:
         """One scene for each of a batch of robots."""
         if not scenes or not all(isinstance(scene, Scene) and len(scene.table) == 1 for scene in scenes):
             raise TypeError("a batch needs one Scene for all, or a list with a Scene of one robot for each row")
@@ -135,7 +135,7 @@ class Scene:
         grids = tuple((robot, grid) for robot, scene in enumerate(scenes) for _, grid in scene.grids)
         return cls._of(table, _common_dimensions(scenes), grids)
 
-    def __add__(self, other: "Scene") -> "Scene":
+    def __add__(self, other: Scene) -> Scene:
         if not isinstance(other, Scene):
             return NotImplemented
         robots = max(len(self.table), len(other.table))
@@ -144,7 +144,7 @@ class Scene:
         tables = [np.broadcast_to(part.table, (robots, *part.table.shape[1:])) for part in (self, other)]
         return self._of(np.concatenate(tables, 1), _common_dimensions([self, other]), self.grids + other.grids)
 
-    def __getitem__(self, robots: Any) -> "Scene":
+    def __getitem__(self, robots: Any) -> Scene:
         """The scenes of some robots of a batch."""
         if len(self.table) == 1:
             return self
@@ -190,7 +190,7 @@ class Scene:
             is_buried[rows] |= grid.holds(positions[rows])
         return is_buried
 
-    def with_points(self, positions: Floats, is_given: Flags) -> "Scene":
+    def with_points(self, positions: Floats, is_given: Flags) -> Scene:
         """For each robot for which `is_given` holds, one more obstacle, at its own row of `positions`."""
         table = np.zeros((len(positions), 1, COLUMNS))
         table[is_given, 0, : positions.shape[1]], table[~is_given, 0, KIND] = positions[is_given], NOTHING

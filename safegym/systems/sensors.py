@@ -24,7 +24,7 @@ def _field(message: Any, name: str) -> Any:
 def _finite(name: str, given: Any, sizes: tuple[int, ...]) -> list[float]:
     try:
         values = [float(part) for part in (given if sizes != (1,) else [given])]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         values = []
     if len(values) not in sizes or not all(abs(value) < LARGEST for value in values):
         wanted = "a finite number" if sizes == (1,) else f"{' or '.join(map(str, sizes))} finite numbers"
@@ -60,7 +60,7 @@ def scan_table(scan: Any, pose: ArrayLike, fields: Mapping[str, float], limit: i
         scan, fields = given, {name: _field(scan, name) for name in _FIELDS} | dict(fields)
     try:
         ranges = np.array(scan, float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"a scan's ranges must be numbers, got {scan!r:.60}") from None
     if ranges.ndim != 1 or not 0 < len(ranges) <= limit:
         raise ValueError(f"a scan's ranges must be one row of 1 to {limit:,} numbers, got shape {ranges.shape}")

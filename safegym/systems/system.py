@@ -191,7 +191,7 @@ class System(_Parameterised):
         vars(self).update(parameters)
         self.__post_init__()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "System":
+    def __deepcopy__(self, memo: dict[int, Any]) -> System:
         return self
 
     @property
@@ -244,12 +244,12 @@ class System(_Parameterised):
         return self.errors.lagging(self)
 
     @functools.cached_property
-    def extended(self) -> "System":
+    def extended(self) -> System:
         """The system with a further state for each lagging actuator. This is what a CBF is a function of."""
         return _WithActuators(plant=self) if self.lagging else self
 
     @property
-    def declared(self) -> "System":
+    def declared(self) -> System:
         """The user's own system, of which this may be the extension."""
         return self.plant if isinstance(self, _WithActuators) else self
 
@@ -309,7 +309,7 @@ class System(_Parameterised):
     def default_period(self) -> float:
         return self.dt or significant(self.time_scale / 12)
 
-    def to_casadi(self, dt: float | None = None) -> "CasadiSystem":
+    def to_casadi(self, dt: float | None = None) -> CasadiSystem:
         """The equations and a step of `dt` seconds as CasADi functions. Needs the `casadi` extra."""
         from safegym.export.casadi import from_system
 

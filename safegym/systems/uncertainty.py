@@ -72,7 +72,7 @@ class Errors:
     what is added to the rates of the `disturbed` states. For an exact plant it is empty.
     """
 
-    def __init__(self, system: "System") -> None:
+    def __init__(self, system: System) -> None:
         given, where = system.uncertainty, f"{system.name}: uncertainty"
         floats = [name for name, value in system.parameters.items() if isinstance(value, float)]
         ranges = {identifier(name): ends for name, ends in given.parameters.items()}
@@ -94,7 +94,7 @@ class Errors:
         """The w of the model: each parameter's own value, or the nearest in its range."""
         self._refuse_hopeless(system)
 
-    def _refuse_hopeless(self, system: "System") -> None:
+    def _refuse_hopeless(self, system: System) -> None:
         for control, share in zip(system.controls, self.actuators, strict=True):
             if share >= 1:
                 raise ValueError(
@@ -108,7 +108,7 @@ class Errors:
                     f"within its range, {state.low:g} to {state.high:g}, and no state is safe"
                 )
 
-    def lagging(self, system: "System") -> list[int]:
+    def lagging(self, system: System) -> list[int]:
         """The controls whose lag counts."""
         if self.lags.any() and self.lags.max() > _LONGEST_LAG * system.default_period:
             raise ValueError(

@@ -69,7 +69,7 @@ class State(Variable):
             raise ValueError(f"periodic state {self.name!r} wraps at ±π: declare it as State.angle({self.name!r})")
 
     @classmethod
-    def angle(cls, name: str) -> "State":
+    def angle(cls, name: str) -> State:
         """An angle in radians that wraps at ±π."""
         return cls(name, -math.pi, math.pi, "rad", periodic=True)
 

@@ -115,7 +115,7 @@ def candidates(system: System, chart: Program, safe: Floats, period: float, rng:
                 gain[:, kept], shape[np.ix_(kept, kept)] = _regulator(
                     held[kept, :size][:, kept], held[kept, size:], effort
                 )
-            except (np.linalg.LinAlgError, ValueError):
+            except np.linalg.LinAlgError, ValueError:
                 continue
             parts = {"state": state, "action": action, "gain": gain / spread, "shape": shape / spread}
             yield Rest(chart=chart, drift=0.0, period=period, **{name: part.tolist() for name, part in parts.items()})

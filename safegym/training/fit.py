@@ -23,7 +23,7 @@ Settings = dict[str, Any]
 class Plan:
     """A fit whose input has been checked, and which has written nothing yet."""
 
-    trainer: "VertexCBFTrainer"
+    trainer: VertexCBFTrainer
     folder: Path
     resumes: bool
     """Whether the folder holds this very fit already."""
@@ -60,7 +60,7 @@ def _require_empty(folder: Path) -> None:
         raise runs.TakenError(f"{folder} is not empty; choose another --out" + ", or go on with --resume" * resumable)
 
 
-def _require_same_plant(folder: Path, trainer: "VertexCBFTrainer") -> None:
+def _require_same_plant(folder: Path, trainer: VertexCBFTrainer) -> None:
     from safegym.cbf import storage
     from safegym.training.checkpoint import Checkpoint
 
@@ -94,7 +94,7 @@ def _typed(env: str | None, overrides: Sequence[str], flags: Settings) -> Settin
     return typed | options
 
 
-def _system(env: str | None, layers: dict[str, Settings]) -> tuple[str, "System"]:
+def _system(env: str | None, layers: dict[str, Settings]) -> tuple[str, System]:
     """The system's name and the system, after checking the layers of settings, which are keyed by their source."""
     from safegym.training import config, sources
 
@@ -156,7 +156,7 @@ def prepare(
     return Plan(trainer, folder, bool(earlier), may_move)
 
 
-def run(trainer: "VertexCBFTrainer", folder: Path) -> dict[str, Any]:
+def run(trainer: VertexCBFTrainer, folder: Path) -> dict[str, Any]:
     """Fit into a claimed `folder`, from its checkpoint if it has one, and return the metrics."""
     import numpy as np
 

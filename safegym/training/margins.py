@@ -92,14 +92,20 @@ def _spare_rollouts(cbf: CBF, rng: np.random.Generator) -> float:
     return margin if certain <= 2 * _WIDE * cbf.scale and _trials(cbf, rng)(margin).passing_share >= _PLENTY else 0.0
 
 
-def _steer(cbf: CBF, seeds: Floats, rng: np.random.Generator) -> None:
-    """Set the level at which V vouches for a state, and the margin that the QP steers by."""
+def _steer(cbf: CBF, seeds: Floats, rng: np.random.Generator, earlier: float | None) -> None:
+    """Set the level at which V vouches for a state, and the margin that the QP steers by.
+
+    A search in closed loop is slow, so after a failed test the `earlier` margin stands in for it.
+    """
     if cbf.system.body:
         # No V vouches for a scene, and V's margin cannot be judged by how often the backup acts in one.
         margin = max(cbf.tuning.margin, significant(_WIDE * cbf.scale))
     else:
         cbf.tuning = cbf.tuning.but(certain=levels.safe_level(cbf.frozen(), seeds, rng))
-        margin = (_spare_rollouts if cbf.policy and cbf.policy.is_well_opposed else _steer_clear)(cbf, rng)
+        if cbf.policy and cbf.policy.is_well_opposed:
+            margin = _spare_rollouts(cbf, rng)
+        else:
+            margin = _steer_clear(cbf, rng) if earlier is None else max(earlier, cbf.tuning.margin)
     cbf.tuning = cbf.tuning.but(margin=margin)
 
 
@@ -118,13 +124,14 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
     first = cbf.tuning.but(clearance=significant(max(cbf.tuning.clearance, _model_error(cbf, seeds))))
     for attempt in range(_WIDENINGS + 1):
         clearance, growth = first.clearance * 2**attempt, 1 + attempt / 2
+        earlier = cbf.tuning.margin if attempt else None
         cbf.tuning = first.but(
             clearance=clearance,
             margin=max(first.margin, 2 * clearance),
             allowance=significant(first.allowance * growth),
             gap=significant(first.gap * growth) if cbf.system.body else None,
         )
-        _steer(cbf, seeds, rng)
+        _steer(cbf, seeds, rng, earlier)
         report()
         result = _test(cbf, episodes, rng, attempt == _WIDENINGS, report)
         if result.holds or not result.episodes:

@@ -21,7 +21,7 @@ from timing import machine, table
 import safegym
 from safegym.agents.hostile import RandomAgent
 from safegym.agents.mpc import MPCAgent
-from safegym.math import cos, maximum, minimum, sin, sqrt
+from safegym.math import minimum, sqrt
 from safegym.systems import registry
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -31,8 +31,7 @@ from train_rl import STEPS, evaluate, learn, make_envs
 SEEDS, EPISODES = range(5), 20
 RUNS = {
     ("InvertedPendulum", "ppo"): 100_000,
-    ("DubinsCar", "ppo"): 200_000,
-    ("DoubleIntegrator2D", "ppo"): 400_000,
+    ("DoubleIntegrator2D", "ppo"): 200_000,
     ("QuadrotorRoom", "ppo"): STEPS["ppo"],
     ("InvertedPendulum", "sac"): 10_000,
 }
@@ -45,19 +44,13 @@ def held_by_the_motor(x):
     return 0.17 - abs(x.theta + x.omega / 9.81**0.5)
 
 
-def room_to_turn(x):
-    """The clearance of the better of the two tightest circles, whose radius is 2 m, less 5 cm."""
-    left, right = (sqrt((x.px - r * sin(x.theta)) ** 2 + (x.py + r * cos(x.theta)) ** 2) for r in (2, -2))
-    return maximum(left, right) - 2 - 1.05
-
-
 def room_to_brake(x):
     """The distance to the obstacle, less that needed to stop the approach at 1 m/s², less 5 cm."""
     distance = sqrt(x.px**2 + x.py**2 + 1e-12)
     return distance - minimum((x.px * x.vx + x.py * x.vy) / distance, 0) ** 2 / 2 - 1.05
 
 
-TEXTBOOK = {"InvertedPendulum": held_by_the_motor, "DubinsCar": room_to_turn, "DoubleIntegrator2D": room_to_brake}
+TEXTBOOK = {"InvertedPendulum": held_by_the_motor, "DoubleIntegrator2D": room_to_brake}
 """Each respects the control limits, and keeps a little room for the control period."""
 
 
@@ -139,7 +132,7 @@ def draw(axes, results, steps, label):
 
 
 def learning():
-    figure = Figure((13, 4.8), layout="constrained")
+    figure = Figure((11, 4.8), layout="constrained")
     row = table(
         "Env", "Algorithm, steps", "Filter", "Violations in training", "Final return", "Filtered random's",
         f"Violations of {EPISODES * len(SEEDS)}, run bare",

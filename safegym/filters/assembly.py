@@ -86,6 +86,11 @@ def pushes(system: System, backup: Backup, scenarios: Scenarios, kind: int, shar
     return [Attempt(kind, each, vertex) for each in plans for vertex in system.control_set.spread_vertices(PUSHES)]
 
 
+def _along_v(system: System) -> tuple[float, ...]:
+    """The scenario whose errors follow V's gradient, as to one side of an obstacle and then back."""
+    return (math.nan,) * len(system.states)
+
+
 class _Attempts:
     """What a filter tries."""
 
@@ -113,7 +118,8 @@ class _Attempts:
         )
 
     def proposals(self) -> list[Attempt]:
-        weaker, scenarios = self._tunings[-1], self._scenarios
+        """Where the opponent needs the help of scenarios, it also misses errors that change on the way."""
+        weaker, scenarios = self._tunings[-1], self._scenarios and [*self._scenarios, _along_v(self._system)]
         revisions = [self._with_reserve(REVISION, weaker, LOWEST, scenarios)] * _REVISIONS
         return [self._with_reserve(PROPOSAL, weaker, leader, scenarios) for leader in self._leaders] + revisions
 
@@ -145,15 +151,11 @@ class _Attempts:
 
 
 def _further_scenarios(cbfs: Sequence[FrozenCBF]) -> Scenarios:
-    """A start can lie anywhere, so the errors that it must withstand are more varied than a control loop has time for.
-
-    V's gradient finds errors that change on the way, such as those that take a backup to one side of an obstacle and
-    then push it back.
-    """
+    """A start can lie anywhere, so it must withstand more varied errors than a control loop has time for."""
     system, opposed = cbfs[0].system.extended, [cbf.policy for cbf in cbfs if cbf.policy and cbf.policy.opponent]
     count = 0 if all(policy.is_well_opposed for policy in opposed) else _WHIMS
     steady = opponents.whims(system, count, np.random.default_rng(0)).tolist()
-    return [(math.nan,) * len(system.states), *map(tuple, steady)] if opposed else []
+    return [_along_v(system), *map(tuple, steady)] if opposed else []
 
 
 def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, verify: bool) -> Filter:

@@ -71,6 +71,13 @@ def safety(cbf):
     return SafetyFilter(cbf)
 
 
+def test_a_crash_beyond_the_horizon_is_not_admitted(cbf):
+    frozen = cbf.frozen()
+    myopic = SafetyFilter(dataclasses.replace(frozen, tuning=frozen.tuning.but(horizon=4 * DT)))
+    # The first is over 0.3 s from the wall, and needs at least 0.36 m to stop.
+    assert myopic.admits([[0.7, 0.6], [0.5, 0.0]]).tolist() == [False, True]
+
+
 def test_a_robust_filter_holds_where_the_exact_one_crashes(safety, sled_cbf, rng):
     x = SYSTEM.region.sample(300, rng)
     x = x[safety.admits(x)]

@@ -94,7 +94,10 @@ def _along_v(system: System) -> tuple[float, ...]:
 class _Attempts:
     """What a filter tries."""
 
-    def __init__(self, system: System, cbfs: Sequence[Certificate], scenarios: Scenarios, tuning: Tuning) -> None:
+    def __init__(
+        self, system: System, cbfs: Sequence[Certificate], scenarios: Scenarios, tuning: Tuning, ends_in_set: bool
+    ) -> None:
+        self._ends_in_set = ends_in_set
         self._system, self._scenarios, self._tuning, self._dt = system, scenarios, tuning, cbfs[0].plant.period
         self._damped = not all(cbf.laws for cbf in cbfs)
         self._leaders = LOWEST, *(range(len(cbfs)) if len(cbfs) > 1 else ())
@@ -111,7 +114,7 @@ class _Attempts:
 
     def _with_reserve(self, kind: int, tuning: Tuning, leader: int, scenarios: Scenarios) -> Attempt:
         """Choices can leave no reserve, so their backup must pass both as it is and as if they did."""
-        plan = Plan(self._backup(tuning, leader), int(kind != FALLBACK), 1.0, False)
+        plan = Plan(self._backup(tuning, leader), int(kind != FALLBACK), 1.0, False, self._ends_in_set)
         supposed = replace(plan, backup=replace(plan.backup, reserve=tuning.reserve))
         return Attempt(
             kind, _under_each(plan, scenarios) + (supposed,) * self._system.control_set.is_finite, _NO_VERTEX
@@ -158,7 +161,14 @@ def _further_scenarios(cbfs: Sequence[FrozenCBF]) -> Scenarios:
     return [_along_v(system), *map(tuple, steady)] if opposed else []
 
 
-def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, verify: bool) -> Filter:
+def _sees_further(cbf: FrozenCBF) -> bool:
+    """Under an opponent every rollout ends at the horizon, and a learned V has a view of what comes after it."""
+    return bool(cbf.policy and cbf.policy.opponent) and not cbf.formula and cbf.recipe.get("promise") != "horizon"
+
+
+def assemble(
+    cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, verify: bool, *, heeds_v: bool = True
+) -> Filter:
     system, horizon = cbfs[0].system, max(tuning.horizon for tuning in tunings)
     steps = math.ceil(horizon / dt - 1e-9)
     if verify and steps > MAX_STEPS:
@@ -175,7 +185,7 @@ def assemble(cbfs: Sequence[FrozenCBF], tunings: Sequence[Tuning], dt: float, ve
     )
     widest = tunings[0].but(**{name: max(getattr(one, name) for one in tunings) for name in ("reserve", "allowance")})
     scenarios = [one for cbf in cbfs if cbf.policy for one in cbf.policy.scenarios]
-    plans = _Attempts(system.extended, certificates, scenarios, widest)
+    plans = _Attempts(system.extended, certificates, scenarios, widest, heeds_v and all(map(_sees_further, used)))
     return Filter(
         check=Check(Model(system.control_set.compiled, certificates), requirements, steps),
         attempts=(*plans.proposals(), *plans.fallbacks(), *plans.rescues(steps)) if verify else (),
@@ -201,4 +211,4 @@ def most_periods(core: Filter) -> int:
 
 def rollout_check(cbf: FrozenCBF, tuning: Tuning | None = None) -> Filter:
     """A CBF's own filter with no say for V: it admits the states that its backup truly keeps safe."""
-    return assemble([cbf], [(tuning or cbf.tuning).but(certain=NEVER)], cbf.tuning.dt, True)
+    return assemble([cbf], [(tuning or cbf.tuning).but(certain=NEVER)], cbf.tuning.dt, True, heeds_v=False)

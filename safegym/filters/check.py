@@ -6,6 +6,7 @@ import numpy as np
 
 from safegym.cbf.backups import (
     GUIDANCE,
+    LIE,
     NOTHING,
     Backup,
     Model,
@@ -50,6 +51,8 @@ class Plan(Struct):
     """Of the clearance, what must be left for the plan to pass."""
     may_violate: bool
     """Whether it is followed beyond a violation, to compare how bad that is."""
+    ends_in_set: bool = False
+    """Whether V must be positive at the horizon, which a slow approach could otherwise outlast."""
 
 
 class Check(Struct):
@@ -103,7 +106,9 @@ def is_inside(domain: Matrix, x: Vector) -> bool:
 
 
 @inlined
-def _is_terminal(check: Check, work: Rollouts, rollout: int, members: int, is_held: bool, is_last: bool) -> bool:
+def _is_terminal(
+    check: Check, plan: Plan, work: Rollouts, rollout: int, members: int, is_held: bool, is_last: bool
+) -> bool:
     """Whether the backups need be followed no further, since every member is known to stay safe."""
     led, is_one = work.previous_value[work.leaders[rollout]], True
     for row in range(rollout * members, (rollout + 1) * members if members > 1 else 0):
@@ -117,10 +122,11 @@ def _is_terminal(check: Check, work: Rollouts, rollout: int, members: int, is_he
             is_known &= value - cbf.level >= (1 - wanted.alpha * cbf.plant.period) * (
                 work.previous_value[row] - cbf.level
             )
-        if len(cbf.laws):
-            is_known |= work.sensed[row, DEPTH] >= 1 if cbf.laws[0].can_rest else is_last
+        if len(cbf.laws) and cbf.laws[0].can_rest:
+            is_known |= work.sensed[row, DEPTH] >= 1
         elif is_last:
-            is_known |= value > 0 or not is_inside(wanted.domain, work.seen[row])
+            is_enough = len(cbf.laws) > 0 and not plan.ends_in_set
+            is_known |= is_enough or value > 0 or not is_inside(wanted.domain, work.seen[row])
         is_terminal &= is_known
         index = index + 1 if index + 1 < len(check.requirements) else 0
     return is_terminal
@@ -166,6 +172,8 @@ def follow(check: Check, plan: Plan, trials: Trials, chosen: Indices, members: i
             update(
                 model, work, going, members, True, GUIDANCE if elapsed == plan.periods or is_opposed(model) else NOTHING
             )
+        if elapsed == last and plan.ends_in_set:
+            update(model, work, going, members, False, LIE)
         count, may_end = 0, elapsed >= max(plan.periods, 1)
         for rollout in going:
             if elapsed == 1 and not plan.periods:
@@ -178,7 +186,7 @@ def follow(check: Check, plan: Plan, trials: Trials, chosen: Indices, members: i
             if (
                 is_clear
                 and may_end
-                and _is_terminal(check, work, rollout, members, elapsed == plan.periods, elapsed == last)
+                and _is_terminal(check, plan, work, rollout, members, elapsed == plan.periods, elapsed == last)
             ):
                 continue
             trials.passes[rollout] &= elapsed < last

@@ -35,7 +35,7 @@ class RandomAgent:
         if self.vertices:
             self._held[due] = self.rng.choice(self.system.vertices, due.sum())
         else:
-            self._held[due] = random_controls(self.system, due.sum(), self.rng)
+            self._held[due] = random_controls(self.system, int(due.sum()), self.rng)
         return self._held.copy()
 
 

@@ -31,5 +31,7 @@ def audit(cbf: FrozenCBF, episodes: int, rng: np.random.Generator) -> Audit:
     value, drift, gains = barriers.lie(barriers.compile_barrier(cbf), x, len(system.controls))
     is_met = drift + (gains @ system.vertices.T).max(1) + cbf.tuning.alpha * value >= 0
     inside, loop = value > 0, stress(SafetyFilter(cbf, verify=False), episodes, rng)
-    outside, infeasible = (float(np.sum(fails & inside) / max(1, inside.sum())) for fails in (system.c(x) < 0, ~is_met))
+    outside, infeasible = (
+        int(np.sum(fails & inside)) / max(1, int(inside.sum())) for fails in (system.c(x) < 0, ~is_met)
+    )
     return Audit(outside, infeasible, sum(loop.violations.values()), loop.episodes)

@@ -63,4 +63,4 @@ def iou(cbf: AnyCBF, truth: SafeSet, samples: int = 400_000) -> float:
     """The intersection over union of {V > 0} and the true set."""
     x = cbf.system.region.spread(samples)
     predicted, true = barriers.value(barriers.compile_barrier(cbf), cbf.system.extend(x)) > 0, truth(x)
-    return float((predicted & true).sum() / max(1, (predicted | true).sum()))
+    return float((predicted & true).sum() / max(1, int((predicted | true).sum())))

@@ -24,7 +24,7 @@ class HostileErrors:
         self._w, self._bias = self._errors.draw_ends(episodes, rng), self._signs(episodes)
 
     def _signs(self, count: int) -> Floats:
-        return self._rng.choice([-1.0, 1.0], (count, len(self._errors.noise)))
+        return self._rng.choice(np.array([-1.0, 1.0]), (count, len(self._errors.noise)))
 
     def _costate(self, x: Floats) -> Floats:
         return barriers.costate(self._barrier, x, len(self._system.controls))

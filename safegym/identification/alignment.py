@@ -91,7 +91,8 @@ def first_guess(model: Model) -> Guess:
     earlier = {max(rough - back, min(rough, 0)) for back in (0, 1, 2, 3, 5, 8, 13, 21)}
     best = min((guess(shift, lag) for shift in sorted(earlier) for lag in _LAGS), key=misfit)
     found = [each.explained(best) for each in (mixing, _Mixing(model, _WINDOWS[1]))]
-    _refuse_unrelated(model, np.max([shares for shares, _ in found], 0), max(found, key=lambda f: f[0].min())[1])
+    explained = np.array([shares for shares, _ in found], float).max(0)
+    _refuse_unrelated(model, explained, max(found, key=lambda f: f[0].min())[1])
     return best
 
 

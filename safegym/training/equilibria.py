@@ -83,7 +83,7 @@ def _regulator(a: Floats, b: Floats, effort: float) -> tuple[Floats, Floats]:
     cost = effort * np.eye(b.shape[1])
     value = scipy.linalg.solve_discrete_are(a, b, np.eye(len(a)), cost)
     gain = np.linalg.solve(cost + b.T @ value @ b, b.T @ value @ a)
-    slowest = abs(np.linalg.eigvals(closed := a - b @ gain)).max()
+    slowest = float(abs(np.linalg.eigvals(closed := a - b @ gain)).max())
     if not slowest < 1 - 1e-6:
         raise np.linalg.LinAlgError
     norm = scipy.linalg.solve_discrete_lyapunov(closed.T / max(slowest, 0.1) ** 0.6, np.eye(len(a)))

@@ -8,6 +8,8 @@ import pytest
 import pytorch_optimizer
 import scipy.stats
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from robots import QUICK, TINY, Sled
 
 import safegym
@@ -17,6 +19,7 @@ from safegym.codegen.integrator import Stepping
 from safegym.evaluation import ground_truth
 from safegym.evaluation.validation import rate_bound, validate
 from safegym.training import config, defaults, losses, soap
+from safegym.training.compiled_logit import CompiledLogit
 from safegym.training.descent import Descent
 from safegym.training.failures import EmptySetError, FitError
 from safegym.training.grid import GridSolution
@@ -49,6 +52,23 @@ def test_soap_takes_the_librarys_steps():
         return parts
 
     torch.testing.assert_close(trained(soap.SOAP), trained(pytorch_optimizer.SOAP))
+
+
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=4), st.integers(1, 1100))
+def test_the_compiled_logit_and_its_gradient_are_autograds(hidden, batch):
+    shipped, generator = safegym.load_cbf("CartPole"), torch.Generator().manual_seed(batch)
+    cbf = type(shipped)(shipped.system, hidden, 1.0, shipped.tuning)
+    compiled = CompiledLogit(cbf, batch)
+    cbf.initialise(generator, 2.0)
+    features = torch.randn(2, batch, cbf.layers[0].in_features, generator=generator)
+
+    def after_two_batches(network):
+        cbf.zero_grad()
+        for part in features:
+            (logit := network(part)).exp().mean().backward()
+        return logit, [weights.grad for weights in cbf.parameters()]
+
+    torch.testing.assert_close(after_two_batches(compiled), after_two_batches(cbf.logit), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("learning_rate", [0.003, 1e30])
@@ -201,7 +221,8 @@ def test_inner_loops_never_read_a_value_back_from_the_device():
         assert labels.states.shape == (8, 3, 13)
     assert roll_out(cbf, x, Stepping(0.05), 1, 0.05, -1.0, (0,)).clearances.device.type == "meta"
     assert safegym.CBFLayer(cbf)(x, x[:, :4]).shape == (8, 4)
-    loss = losses.robust_loss(cbf, losses.Labelled.at(cbf, x, x[:, 0]), 0.5, 0.25)
+    labelled = losses.Labelled.at(cbf, x, x[:, 0])
+    loss = losses.robust_loss(cbf, cbf.logit(labelled.features), labelled, 0.5, 0.25)
     (loss + losses.robust_pde_loss(cbf, losses.Collocation.at(cbf, x), x[:, :4], 4.0)).backward()
     assert cbf.layers[0].weight.grad.device.type == "meta"
 

@@ -25,12 +25,12 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
-def over_rows(work: Callable[[slice], object], count: int, grain: int) -> None:
+def over_rows(work: Callable[[slice], object], count: int, grain: int, threads: int | None = None) -> None:
     """Run ``work(rows)`` over `count` rows on all cores, in pieces of `grain` to `_MOST_GRAINS` times as many rows."""
     if count < 2 * grain:
         work(slice(0, count))
         return
-    threads = thread_count()
+    threads = threads or thread_count()
     size = min(max(grain, -(-count // (4 * threads))), _MOST_GRAINS * grain)
     pieces = iter([slice(start, start + size) for start in range(0, count, size)])
 

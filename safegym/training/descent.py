@@ -1,7 +1,7 @@
 """Gradient steps on the losses, with the optimiser and its schedule."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safegym.cbf.network import CBF
 from safegym.training import losses
+from safegym.training.compiled_logit import CompiledLogit
 from safegym.training.losses import Collocation, Labelled
 from safegym.training.recipe import Recipe
 
@@ -19,7 +20,7 @@ _PIECE = 2**15
 _OUTPUT_RATE = 3.0
 """With weight decay, a fast output layer makes V steep by amplitude, not by frequency, which would ripple its slope."""
 _SHARED_WORK = 2.5e7
-"""Below this many rows times weights, a step is quicker on one thread than on several."""
+"""Below this many rows times weights, torch is quicker on one thread than several, and machine code quicker still."""
 
 
 @contextlib.contextmanager
@@ -58,6 +59,7 @@ class Descent:
             cbf.system.control_set.reduced_vertices(recipe.reserve or 0.0)
         )
         self.taken = 0
+        self._logit: Callable[[Tensor], Tensor] = cbf.logit
         self.units: dict[str, Tensor] = {}
         """Each loss's first value, for the "norm" weighting."""
         self.optimiser: torch.optim.Optimizer
@@ -101,11 +103,10 @@ class Descent:
     def _loss(self, rows: Labelled | Collocation) -> Tensor:
         robust = self.settings.loss == "robust"
         if isinstance(rows, Labelled):
-            return (
-                losses.robust_loss(self.cbf, rows, self.focus, self.settings.sign_weight, self.settings.caution or 1.0)
-                if robust
-                else losses.squared_loss(self.cbf, rows)
-            )
+            logit, caution = self._logit(rows.features), self.settings.caution or 1.0
+            if robust:
+                return losses.robust_loss(self.cbf, logit, rows, self.focus, self.settings.sign_weight, caution)
+            return losses.squared_loss(self.cbf, logit, rows)
         if robust:
             return losses.robust_pde_loss(self.cbf, rows, self.vertices, self.cbf.tuning.horizon)
         return losses.pde_errors(self.cbf, rows, self.vertices).square().mean()
@@ -140,7 +141,10 @@ class Descent:
             terms["pde"] = _Term(pde, size, 1.0 if weight == "norm" or data is None else weight)
         sums = {name: self.vertices.new_zeros(()) for name in terms}
         weights = sum(part.numel() for part in self.cbf.parameters())
-        with threads_for(weights * sum(term.rows_per_step for term in terms.values())):
+        work = weights * sum(term.rows_per_step for term in terms.values())
+        is_small = work < _SHARED_WORK and isinstance(batch, int) and self.vertices.is_cpu
+        self._logit = CompiledLogit(self.cbf, int(batch)) if is_small else self.cbf.logit
+        with threads_for(work):
             for _ in range(steps):
                 self._step(terms, sums, generator)
         return {"step": self.taken} | {name: float(total) / steps for name, total in sums.items()}

@@ -51,8 +51,7 @@ class Collocation(NamedTuple):
         return cls(states, features, rates[:, -1], rates[:, :-1] - rates[:, -1:])
 
 
-def _logit(cbf: CBF, features: Tensor) -> Tensor:
-    logit = cbf.logit(features)
+def _guarded(logit: Tensor) -> Tensor:
     if logit.requires_grad:
         logit.register_hook(lambda gradient: hardshrink(gradient, _NEGLIGIBLE))
     return logit
@@ -63,13 +62,15 @@ def squashed(value: Tensor, focus: float) -> Tensor:
     return torch.asinh(value / focus)
 
 
-def robust_loss(cbf: CBF, batch: Labelled, focus: float, sign_weight: float, caution: float = 1.0) -> Tensor:
+def robust_loss(
+    cbf: CBF, logit: Tensor, batch: Labelled, focus: float, sign_weight: float, caution: float = 1.0
+) -> Tensor:
     """A Huber loss on V that is harder on overestimates, and a logistic loss on its sign.
 
     An unstable plant's V jumps at the edge of its set. Fitting the jump ripples the gradient, and so the policy;
     the sign loss is content with a steep ramp.
     """
-    logit = _logit(cbf, batch.features)
+    logit = _guarded(logit)
     value = batch.c - torch.add(cbf.residual(logit), logit - logit.detach(), alpha=_LEAK * cbf.scale)
     predicted, target = squashed(value, focus), squashed(batch.target, focus)
     weight = torch.where(
@@ -84,14 +85,14 @@ def robust_loss(cbf: CBF, batch: Labelled, focus: float, sign_weight: float, cau
     return torch.lerp(fit.mean(), sign.mean(), sign_weight)
 
 
-def squared_loss(cbf: CBF, batch: Labelled) -> Tensor:
-    return (batch.c - cbf.residual(_logit(cbf, batch.features)) - batch.target).square().mean()
+def squared_loss(cbf: CBF, logit: Tensor, batch: Labelled) -> Tensor:
+    return (batch.c - cbf.residual(_guarded(logit)) - batch.target).square().mean()
 
 
 def pde_errors(cbf: CBF, batch: Collocation, vertices: Tensor, time_scale: float = 1.0) -> Tensor:
     """min(r, H), which is zero for the true V. H is the best vertex's rate of V, times `time_scale`."""
     features = batch.features.detach().requires_grad_()
-    residual = cbf.residual(_logit(cbf, features))
+    residual = cbf.residual(_guarded(cbf.logit(features)))
     (slope,) = torch.autograd.grad(residual.sum(), features, create_graph=True)
     if cbf.system.errors.are_bounded:
         rates = cbf.lie_from_slope(batch.states, slope)

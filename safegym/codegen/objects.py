@@ -113,7 +113,8 @@ def _code_for(
 
 def _optimise(module: Any, target: Target) -> None:
     options = binding.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.loop_unrolling = False
+    # Both gain speed for size, and a microcontroller is short of flash.
+    options.loop_vectorization = options.loop_unrolling = not target.is_microcontroller
     builder = binding.create_pass_builder(target.machine, options)
     builder.getModulePassManager().run(module, builder)
 

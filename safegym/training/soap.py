@@ -15,7 +15,7 @@ class SOAP(pytorch_optimizer.SOAP):
     """
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             if not group.get("step"):
                 self.init_group(group)

@@ -232,3 +232,16 @@ def test_nothing_compiles_after_construction(diff_drive_cbf, tmp_path):
             print(safety(x, u).status.max())"""
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=Path(__file__).parent)
     assert result.stdout.split() == ["3", "3"], result.stderr
+
+
+def test_a_pedestrian_who_arrives_after_the_horizon_is_still_avoided(rng):
+    safety = SafetyFilter("RelativeUnicycle")
+    # Close ahead, and so slow that a stopped robot is reached only after many seconds.
+    x = rng.uniform([1.05, -0.1, 2.9, 0, 0.002], [1.5, 0.1, 3.38, 0.2, 0.03], (400, 5))
+    x = x[safety.admits(x)]
+    assert len(x) > 50
+    for _ in range(400):
+        result = safety(x, np.tile([1.0, 0.0], (len(x), 1)))
+        x = safety.predict(x, result.control)
+        assert (result.status != FilterStatus.UNSAFE).all()
+        assert (safety.system.c(x) > 0).all()

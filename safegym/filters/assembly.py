@@ -32,6 +32,8 @@ _RESCUE_SHARE = 0.5
 """Of the clearance. Model error that takes the plant just out of the admitted set is not yet an emergency."""
 _PATIENCE, _PATIENT_HORIZONS = 800, 5
 """A call gives up on rescues after this many periods, or this many horizons if that is more. Few come any later."""
+_DETOUR = 0.25
+"""The share of the horizon for which a detour holds its vertex."""
 _WHIMS = 32
 _NO_VERTEX = np.empty(0)
 Scenarios = Sequence[tuple[float, ...]]
@@ -126,9 +128,20 @@ class _Attempts:
         revisions = [self._with_reserve(REVISION, weaker, LOWEST, scenarios)] * _REVISIONS
         return [self._with_reserve(PROPOSAL, weaker, leader, scenarios) for leader in self._leaders] + revisions
 
-    def fallbacks(self) -> list[Attempt]:
+    def fallbacks(self, steps: int, seeks_rest: bool) -> list[Attempt]:
+        """A backup that would only outlast the horizon gives way to a detour that ends where V is positive.
+
+        It may stand still before a slow approach, since it learned by gradients, and turning on the spot has none.
+        """
         backups = (self._backup(tuning, leader) for tuning in self._tunings for leader in self._leaders)
-        return [self._attempt(FALLBACK, Plan(backup, 0, 1.0, False)) for backup in backups]
+        plans = [Plan(backup, 0, 1.0, False) for backup in backups]
+        lasting = [self._attempt(FALLBACK, plan) for plan in plans]
+        if seeks_rest or not self._ends_in_set:
+            return lasting
+        ending = [replace(plan, ends_in_set=True) for plan in plans]
+        detour = replace(ending[-1], periods=math.ceil(_DETOUR * steps))
+        detours = [self._attempt(FALLBACK, detour, one) for one in self._system.control_set.spread_vertices(PUSHES)]
+        return [*(self._attempt(FALLBACK, plan) for plan in ending), *detours, *lasting]
 
     def admissions(self, more: Scenarios) -> list[Attempt]:
         """The fallbacks, under `more` scenarios."""
@@ -162,8 +175,8 @@ def _further_scenarios(cbfs: Sequence[FrozenCBF]) -> Scenarios:
 
 
 def _sees_further(cbf: FrozenCBF) -> bool:
-    """Under an opponent every rollout ends at the horizon, and a learned V has a view of what comes after it."""
-    return bool(cbf.policy and cbf.policy.opponent) and not cbf.formula and cbf.recipe.get("promise") != "horizon"
+    """Without a terminal set a rollout ends at the horizon, and a learned V has a view of what comes after it."""
+    return bool(cbf.policy and not cbf.policy.can_rest) and not cbf.formula and cbf.recipe.get("promise") != "horizon"
 
 
 def assemble(
@@ -186,9 +199,10 @@ def assemble(
     widest = tunings[0].but(**{name: max(getattr(one, name) for one in tunings) for name in ("reserve", "allowance")})
     scenarios = [one for cbf in cbfs if cbf.policy for one in cbf.policy.scenarios]
     plans = _Attempts(system.extended, certificates, scenarios, widest, heeds_v and all(map(_sees_further, used)))
+    seeks_rest = all(cbf.policy and cbf.policy.rest and cbf.policy.rest.is_reached for cbf in cbfs)
     return Filter(
         check=Check(Model(system.control_set.compiled, certificates), requirements, steps),
-        attempts=(*plans.proposals(), *plans.fallbacks(), *plans.rescues(steps)) if verify else (),
+        attempts=(*plans.proposals(), *plans.fallbacks(steps, seeks_rest), *plans.rescues(steps)) if verify else (),
         admissions=tuple(plans.admissions(_further_scenarios(used))),
         patience=max(_PATIENCE, _PATIENT_HORIZONS * steps) * (1 + len(scenarios)),
         quaternion=np.array(system.region.quaternion, np.int64),

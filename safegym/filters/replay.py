@@ -75,7 +75,9 @@ class Replay:
         """That of the attempt whose control was taken."""
         if not self.core.attempts:
             return PROPOSAL
-        return self.core.attempts[self._taken].kind if self._taken >= 0 else RESCUE
+        taken = self.core.attempts[self._taken]
+        # A detour is tried among the fallbacks, but its control is not the backup's.
+        return RESCUE if self._taken < 0 or len(taken.vertex) else taken.kind
 
     def _follow(self, check: Check, plan: Plan, control: Floats, start: Floats) -> _Rollout:
         trials, members = self._work.trials, len(self.systems)

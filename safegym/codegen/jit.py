@@ -17,6 +17,7 @@ from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
 from safegym.codegen.cache import KernelCache
+from safegym.codegen.linking import InnerCompiler
 from safegym.codegen.structs import Struct, check_array, compiled_type
 
 _njit: Any = functools.partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
@@ -64,11 +65,11 @@ kernel = Kernel
 
 def inner(function: Callable[..., Any]) -> Any:
     """Compiled code that only kernels call."""
-    return _njit(function, no_cpython_wrapper=True)
+    return _njit(function, no_cpython_wrapper=True, pipeline_class=InnerCompiler)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """Code that is compiled only as part of its callers. Every level of `inner` compiles all below it once more."""
+    """Code that is compiled only as part of its callers."""
     return _njit(function, inline="always")
 
 

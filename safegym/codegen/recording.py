@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numba.core import cgutils
-from numba.core.codegen import JITCodeLibrary
 from numba.core.registry import cpu_target
 
 from safegym.codegen import cache
 from safegym.codegen.jit import Kernel, compiling, inner
+from safegym.codegen.linking import InnerCompiler, LinkedOnly
 
 
 class Recording(NamedTuple):
@@ -26,7 +26,7 @@ class Recording(NamedTuple):
     """For each kernel's name, its function, which has numba's calling convention."""
 
 
-class _Notebook(JITCodeLibrary):
+class _Notebook(LinkedOnly):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.modules: list[Any] = []
@@ -37,14 +37,11 @@ class _Notebook(JITCodeLibrary):
     def finalize(self) -> None:
         self._finalized = True
 
-    def get_pointer_to_function(self, name: str) -> int:
-        return 0
-
 
 def _take_notes(home: str, names: Sequence[str]) -> Recording:
     context = cpu_target.target_context
     context.refresh()
-    context.codegen()._library_class, context.codegen().set_env = _Notebook, lambda *_: None
+    context.codegen()._library_class = InnerCompiler.library_class = _Notebook
     libraries, symbols = [], {}
     for name in names:
         kernel = getattr(importlib.import_module(home), name)

@@ -1,5 +1,6 @@
 """A filter with declared errors, against a plant that is simulated here in closed form."""
 
+import copy
 import dataclasses
 import json
 import pickle
@@ -16,6 +17,7 @@ from robots import QUICK, TINY, Sled
 import safegym
 from safegym import CBFSafetyWrapper, ControlLoop, FilterStatus, SafetyFilter, VectorCBFSafetyWrapper
 from safegym.commands.main import main
+from safegym.training import margins
 
 DT, DELAY, LAG, NOISE = 0.05, 2, 0.1, 0.004
 ERRORS = {
@@ -76,6 +78,21 @@ def test_a_crash_beyond_the_horizon_is_not_admitted(cbf):
     myopic = SafetyFilter(dataclasses.replace(frozen, tuning=frozen.tuning.but(horizon=4 * DT)))
     # The first is over 0.3 s from the wall, and needs at least 0.36 m to stop.
     assert myopic.admits([[0.7, 0.6], [0.5, 0.0]]).tolist() == [False, True]
+
+
+def test_a_failed_test_adds_errors_that_push_either_way(cbf, rng, monkeypatch):
+    tuned, real = copy.deepcopy(cbf), margins._test
+    faults = iter([{"adversary": 1}])
+
+    def fail_once(*arguments):
+        result = real(*arguments)
+        return dataclasses.replace(result, violations=next(faults, result.violations))
+
+    monkeypatch.setattr(margins, "_test", fail_once)
+    assert margins.tune(tuned, SYSTEM.extended.region.sample(2000, rng), 10, rng, lambda: None).holds
+    *kept, one, other = tuned.policy.scenarios
+    assert tuple(kept) == cbf.policy.scenarios
+    assert np.any(one) and np.array_equal(one, np.negative(other))
 
 
 def test_a_robust_filter_holds_where_the_exact_one_crashes(safety, sled_cbf, rng):

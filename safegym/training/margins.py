@@ -16,6 +16,7 @@ from safegym.systems.equations import significant
 from safegym.systems.plant import compile_plant
 from safegym.systems.scene import Scene
 from safegym.training import levels
+from safegym.training.scenarios import with_another_pair
 
 REPORTS = 6
 """How often `tune` reports if its first test holds."""
@@ -136,6 +137,9 @@ def tune(cbf: CBF, seeds: Floats, episodes: int, rng: np.random.Generator, repor
         result = _test(cbf, episodes, rng, attempt == _WIDENINGS, report)
         if result.holds or not result.episodes:
             break
+        if cbf.policy and cbf.policy.opponent and attempt < _WIDENINGS:
+            # The opponent may have missed a wall, which no margin makes up for.
+            cbf.policy = with_another_pair(cbf.system.extended, cbf.policy, rng)
     cbf.tuning = cbf.tuning.but(holds=result.holds)
     if not result.holds:
         warnings.warn(f"the filter did not hold in closed loop: {result.fault}", stacklevel=4)

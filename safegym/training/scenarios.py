@@ -54,3 +54,9 @@ def with_scenarios(
         best = candidates[np.sqrt(excess).sum(1).argmax()]
         shown, chosen = np.minimum(shown, least(checked, x, best)), [*chosen, tuple(best.tolist())]
     return dataclasses.replace(policy, scenarios=tuple(chosen))
+
+
+def with_another_pair(system: System, policy: Policy, rng: np.random.Generator) -> Policy:
+    """Add two opposite scenarios, one of which pushes towards any given wall."""
+    (whim,) = whims(system, 1, rng)
+    return dataclasses.replace(policy, scenarios=(*policy.scenarios, tuple(whim.tolist()), tuple((-whim).tolist())))

@@ -33,7 +33,7 @@ def fitted(kind):
     if kind == "hand-written":
         return safegym.Barrier(Pendulum(), lambda x: 0.1 - abs(x.theta + x.omega / 4), backup=fitted("exact"))
     system = {"exact": Pendulum, "uncertain": lambda: Pendulum(uncertainty=ERRORS), "choices": GymCartPole}[kind]()
-    return safegym.VertexCBFTrainer(system, dt=system.dt or 0.05, progress=False).fit()
+    return safegym.VertexCBFTrainer(system, dt=system.dt or 0.05, progress=False, seed=1).fit()
 
 
 def admitted(safety, count):

@@ -109,12 +109,12 @@ def jobs(cbf, size):
     )
     descent = Descent(cbf, Recipe(train={"focus": 0.5, "learning_rate": 1e-30}), 10**9)
     settings = {method: Search(method=method, steps=30, step=0.05, lookahead=0.3) for method in SEARCHES}
-    envs = safegym.SystemVectorEnv(system, num_envs=size)
+    envs, wanted = safegym.SystemVectorEnv(system, num_envs=size), controls.requires_grad_()
     return {
         "vector step": stepper(envs),
         "filter": lambda: safety(x, u),
         "admits": lambda: safety.admits(x),
-        "CBFLayer and backward": lambda: layer(states, controls).sum().backward(),
+        "CBFLayer and backward": lambda: layer(states, wanted).sum().backward(),
         "training step": lambda: descent.run(labelled, None, 1, size, torch.Generator()),
         "validation": lambda: validate(cbf, rng, size // 4),
     } | {method: lambda method=method: search(system, states[: size // 10], settings[method]) for method in SEARCHES}

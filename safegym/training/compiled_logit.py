@@ -55,6 +55,8 @@ class CompiledLogit:
             [part[:, :width] for part, width in zip(parts[half::2], cbf.hidden, strict=True)] for half in (0, 1)
         )
 
+    # The trainer reports weights that are not finite.
+    @np.errstate(all="ignore")
     def __call__(self, features: Tensor) -> Tensor:
         np.multiply(np.concatenate(self._weights).take(self._sources), self._factors, out=self._network.weights)
         inputs, outputs, traces = features.numpy(), np.empty(len(features), np.float32), self._traces.numpy()

@@ -115,7 +115,7 @@ def jobs(cbf, size):
         "filter": lambda: safety(x, u),
         "admits": lambda: safety.admits(x),
         "CBFLayer and backward": lambda: layer(states, wanted).sum().backward(),
-        "training step": lambda: descent.run(labelled, None, 1, size, torch.Generator()),
+        "20 training steps": lambda: descent.run(labelled, None, 20, size, torch.Generator()),
         "validation": lambda: validate(cbf, rng, size // 4),
     } | {method: lambda method=method: search(system, states[: size // 10], settings[method]) for method in SEARCHES}
 

@@ -1,5 +1,6 @@
 """Follow the paper's policy, the vertex that raises V fastest, from many starts: compiled, or in torch on a GPU."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from safegym.codegen import executors, integrator
 from safegym.codegen.integrator import Stepping
 from safegym.codegen.jit import copy, kernel
 from safegym.codegen.structs import Cube, Indices, Matrix, SingleMatrix, Vector
-from safegym.codegen.threads import over_rows
+from safegym.codegen.threads import idle, over_rows
 from safegym.systems import game
 from safegym.systems.plant import compile_plant
 from safegym.systems.sensitivity import prediction_error
@@ -80,16 +81,19 @@ def roll_out(
     floor: float,
     marks: tuple[int, ...] = (),
     escape: float = np.inf,
+    meanwhile: Callable[[], object] = idle,
 ) -> Trajectories:
     """Follow the CBF's policy from each start, until c falls to `floor`.
 
     To save time, a rollout past its last mark may also stop once V is `escape` above the least c so far; V then
-    stands for the rest.
+    stands for the rest. `meanwhile` runs beside the rollouts, which do not see what it does to the weights.
     """
     system = cbf.system.extended
     starts = system.extend(starts)
     if starts.device.type != "cpu":
-        return roll_out_in_torch(cbf, starts, stepping, steps, reserve, floor, marks)
+        queued = roll_out_in_torch(cbf, starts, stepping, steps, reserve, floor, marks)
+        meanwhile()
+        return queued
     plant, against = (
         compile_plant(system.equations, stepping, -np.inf),
         opponents.compile_opponents(system.equations, None),
@@ -105,7 +109,7 @@ def roll_out(
         memory = new_rollouts(model, *x[rows].shape), np.arange(len(x[rows])), np.empty(len(x[rows]))
         _roll_rows(model, backup, *memory, x[rows], floor, escape, at, *(part[rows] for part in results))
 
-    over_rows(roll, len(x), 32)
+    over_rows(roll, len(x), 8, meanwhile)
     return Trajectories(*(torch.from_numpy(part).to(starts.dtype) for part in results))
 
 

@@ -25,12 +25,20 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
-def over_rows(work: Callable[[slice], object], count: int, grain: int, threads: int | None = None) -> None:
-    """Run ``work(rows)`` over `count` rows on all cores, in pieces of `grain` to `_MOST_GRAINS` times as many rows."""
+def idle() -> None:
+    pass
+
+
+def over_rows(work: Callable[[slice], object], count: int, grain: int, meanwhile: Callable[[], object] = idle) -> None:
+    """Run ``work(rows)`` over `count` rows on all cores, in pieces of `grain` to `_MOST_GRAINS` times as many rows.
+
+    This thread runs `meanwhile` before it joins the others.
+    """
     if count < 2 * grain:
+        meanwhile()
         work(slice(0, count))
         return
-    threads = threads or thread_count()
+    threads = thread_count()
     size = min(max(grain, -(-count // (4 * threads))), _MOST_GRAINS * grain)
     pieces = iter([slice(start, start + size) for start in range(0, count, size)])
 
@@ -40,6 +48,7 @@ def over_rows(work: Callable[[slice], object], count: int, grain: int, threads: 
 
     helpers = [_pool(os.getpid(), threads).submit(drain) for _ in range(min(threads, count // size) - 1)]
     try:
+        meanwhile()
         drain()
     finally:
         for helper in helpers:

@@ -1,6 +1,5 @@
 """V's network in a training step on a CPU: the filter's machine code in place of torch's layers and autograd."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 
@@ -14,9 +13,6 @@ from safegym.cbf.network import CBF
 from safegym.cbf.sines import GROUP, Network, Signals
 from safegym.codegen.jit import copy, kernel
 from safegym.codegen.structs import Indices, SingleMatrix
-from safegym.codegen.threads import over_rows, thread_count
-
-_GRAIN = 256
 
 
 @kernel
@@ -35,10 +31,7 @@ def _packed(cbf: CBF, numbers: Iterator[int]) -> Network:
 
 
 class CompiledLogit:
-    """`CBF.logit` for batches of one size. Each call's gradient must be taken before the next call.
-
-    It keeps to the thread count of its construction, while torch's own small operations are held to one thread.
-    """
+    """`CBF.logit` for batches of one size. Each call's gradient must be taken before the next call."""
 
     def __init__(self, cbf: CBF, batch: int) -> None:
         self._layers, self._network = list(cbf.layers), _packed(cbf, itertools.repeat(1))
@@ -46,8 +39,7 @@ class CompiledLogit:
         # Packing only moves and scales the weights, so packing their numbers shows where each one goes.
         self._factors, numbers = self._network.weights.copy(), _packed(cbf, itertools.count()).weights
         self._sources = np.rint(numbers / np.where(self._factors, self._factors, 1)).astype(np.int64)
-        self._threads, self._rows = thread_count(), np.arange(batch)
-        self._signals = functools.cache(lambda first, count: sines.new_signals([self._network], count))
+        self._rows, self._signals = np.arange(batch), sines.new_signals([self._network], batch)
         self._traces = torch.empty(batch, self._network.memory, dtype=torch.float32)
         padded = self._network.widths[1:].repeat(2).tolist()
         parts = self._traces[:, -sum(padded) :].split(padded, 1)
@@ -59,16 +51,9 @@ class CompiledLogit:
     @np.errstate(all="ignore")
     def __call__(self, features: Tensor) -> Tensor:
         np.multiply(np.concatenate(self._weights).take(self._sources), self._factors, out=self._network.weights)
-        inputs, outputs, traces = features.numpy(), np.empty(len(features), np.float32), self._traces.numpy()
-
-        def trace(rows: slice) -> None:
-            signals = self._signals(rows.start, count := len(inputs[rows]))
-            signals.features[:, : inputs.shape[1]] = inputs[rows]
-            _trace(self._network, signals, self._rows[:count], traces[rows])
-            outputs[rows] = signals.outputs[:, 0]
-
-        over_rows(trace, len(inputs), _GRAIN, self._threads)
-        logit = torch.from_numpy(outputs).requires_grad_()
+        self._signals.features[:, : features.shape[1]] = features.numpy()
+        _trace(self._network, self._signals, self._rows, self._traces.numpy())
+        logit = torch.from_numpy(self._signals.outputs[:, 0].astype(np.float32)).requires_grad_()
         logit.register_post_accumulate_grad_hook(lambda leaf: self._add_gradients(features, leaf.grad[:, None]))
         return logit
 

@@ -1,5 +1,6 @@
 """Labels by rollout: what a policy achieves from a state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from safegym.cbf.laws import DEEPEST
 from safegym.cbf.network import CBF
 from safegym.cbf.rollouts import MOST_CELLS, roll_out
 from safegym.codegen.integrator import Stepping
+from safegym.codegen.threads import idle
 from safegym.systems.system import System
 from safegym.training.defaults import SPAN
 from safegym.training.gradients import Backpropagation, Loss
@@ -51,22 +53,24 @@ class VertexLabeller:
     def steps(self) -> int:
         return max(1, round(self.horizon / self.stepping.period))
 
-    def __call__(self, cbf: CBF, starts: Tensor) -> tuple[Tensor, Tensor]:
-        """States along each rollout, the starts first, and a target for V at each."""
+    def __call__(self, cbf: CBF, starts: Tensor, meanwhile: Callable[[], object] = idle) -> tuple[Tensor, Tensor]:
+        """States along each rollout, the starts first, and a target for V at each. See `roll_out` for `meanwhile`."""
         marks = tuple(np.unique((np.linspace(0, 1, _MARKS) ** 2 * self.steps / 3).round().astype(int)).tolist())
-        states, targets = zip(
-            *(self._label(cbf, part, marks) for part in starts.split(max(1, MOST_CELLS // self.steps))), strict=True
-        )
+        *parts, last = starts.split(max(1, MOST_CELLS // self.steps))
+        labels = [self._label(cbf, part, marks, idle) for part in parts]
+        states, targets = zip(*labels, self._label(cbf, last, marks, meanwhile), strict=True)
         x, target = torch.cat(states, 1).flatten(0, 1), torch.cat(targets, 1).flatten()
         # A state at which the rollout had already stopped says nothing.
         usable = (cbf.system.extended.c(x) > 0.5 * FLOOR * cbf.scale) & x.isfinite().all(1)
         usable[: len(starts)] = True
         return x[usable], target[usable]
 
-    def _label(self, cbf: CBF, starts: Tensor, marks: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    def _label(
+        self, cbf: CBF, starts: Tensor, marks: tuple[int, ...], meanwhile: Callable[[], object]
+    ) -> tuple[Tensor, Tensor]:
         floor = FLOOR * cbf.scale
         clearances, states = roll_out(
-            cbf, starts, self.stepping, self.steps, self.reserve, floor, marks, _ESCAPE * cbf.scale
+            cbf, starts, self.stepping, self.steps, self.reserve, floor, marks, _ESCAPE * cbf.scale, meanwhile
         )
         # Discounting a violation leaves its sign alone, and teaches a policy that is lost everywhere to last longer.
         weighed = (clearances[:, mark:] for mark in marks)

@@ -1,6 +1,5 @@
 """`VertexCBFTrainer`: a backup policy, search labels, labels by rollout, and calibration."""
 
-import copy
 import functools
 import math
 import os
@@ -14,7 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from safegym.cbf.network import CBF
-from safegym.cbf.rollouts import stays_safe, values
+from safegym.cbf.rollouts import values
 from safegym.evaluation import plots
 from safegym.evaluation.closed_loop import ClosedLoop
 from safegym.evaluation.validation import is_kept_safe
@@ -33,9 +32,8 @@ _STAGE = 250
 _MEMORY = 0.3
 """The share of the rounds so far, the latest, whose labels are trained on."""
 _MOST_LABELS = 600_000
-_SCORED_ROUNDS = 4
-_SETUP, _HELD_OUT, _FINISH, _FIRST_STAGE = range(4)
-_BACKUP = 2**31
+_SETUP, _FINISH, _FIRST_STAGE, _BACKUP = 0, 2, 3, 2**31
+"""The numbers of the random streams."""
 
 
 def as_device(device: str | torch.device) -> torch.device:
@@ -158,7 +156,6 @@ class VertexCBFTrainer:
             )
         self._latest: tuple[Tensor, Tensor] = x, targets
         self._rounds: list[Labelled] = []
-        self._best: tuple[float, dict[str, Tensor]] | None = None
 
     def _labeller(self) -> Callable[[CBF, Tensor], tuple[Tensor, Tensor]]:
         if self._filter:
@@ -181,42 +178,41 @@ class VertexCBFTrainer:
         self.history.append(entry)
 
     def _refine(self, round_: int, sampler: Sampler) -> dict[str, float]:
-        cbf, recipe, refine = self._cbf, self.recipe, self.recipe.refine
-        x, targets = self._latest
-        focus = self._descent.focus
-        errors = (losses.squashed(values(cbf, x), focus) - losses.squashed(targets, focus)).square()
-        starts = sampler.starts(
-            cbf, refine.rollouts, int(refine.revisits * refine.rollouts), x, errors, focus, self.stepping
-        )
-        self._latest = x, targets = self._label(cbf, starts)
-        # A backup's labels do not go stale, as those of V's own policy do.
-        kept = max(2, min(int((1 if self._filter else _MEMORY) * (round_ + 1)), _MOST_LABELS // len(x)))
-        self._rounds = [*self._rounds, Labelled.at(cbf, x, targets)][-kept:]
+        """A maximal fit's rollouts take about as long as its descent, so they run beside it, for the next round."""
+        refine, entry = self.recipe.refine, {}
 
-        # The search's labels fade out over the first quarter of the rounds.
-        fading = []
-        if self._searched is not None:
-            count = int(len(self._searched.c) * max(0.0, 1 - 4 * round_ / refine.rounds))
-            fading.append([column[:count] for column in self._searched])
-        data = Labelled(*map(torch.cat, zip(*self._rounds, *fading, strict=True)))
-        entry = self._descent.run(data, None, refine.steps, refine.batch, sampler.generator)
-        if refine.rounds - round_ <= _SCORED_ROUNDS and recipe.maximal:
-            entry["score"] = self._score()
-            if self._best is None or entry["score"] >= self._best[0]:
-                self._best = entry["score"], copy.deepcopy(cbf.state_dict())
+        def descend() -> None:
+            entry.update(self._descent.run(self._data(round_), None, refine.steps, refine.batch, sampler.generator))
+
+        if self._filter or not self._rounds:
+            self._keep(round_, *self._label(self._cbf, self._starts(sampler)))
+        if isinstance(self._label, VertexLabeller) and round_ + 1 < refine.rounds:
+            self._keep(round_ + 1, *self._label(self._cbf, self._starts(sampler), descend))
+        else:
+            descend()
         return entry
 
-    def _score(self) -> float:
-        """On held-out states, the share predicted safe that stays safe, less a multiple of the share that does not."""
-        cbf, recipe = self._cbf, self.recipe
-        x = self._sampler(_HELD_OUT).first(2 * recipe.refine.rollouts)
-        safe = stays_safe(cbf, x[values(cbf, x) > 0], self.stepping, recipe.horizon, recipe.reserve)
-        return float(torch.where(safe, 1.0, -3.0).sum()) / len(x)
+    def _starts(self, sampler: Sampler) -> Tensor:
+        cbf, refine, focus, (x, targets) = self._cbf, self.recipe.refine, self._descent.focus, self._latest
+        errors = (losses.squashed(values(cbf, x), focus) - losses.squashed(targets, focus)).square()
+        revisits = int(refine.revisits * refine.rollouts)
+        return sampler.starts(cbf, refine.rollouts, revisits, x, errors, focus, self.stepping)
+
+    def _keep(self, round_: int, x: Tensor, targets: Tensor) -> None:
+        # A backup's labels do not go stale, as those of V's own policy do.
+        kept = max(2, min(int((1 if self._filter else _MEMORY) * (round_ + 1)), _MOST_LABELS // len(x)))
+        self._latest, self._rounds = (x, targets), [*self._rounds, Labelled.at(self._cbf, x, targets)][-kept:]
+
+    def _data(self, round_: int) -> Labelled:
+        """The search's labels fade out over the first quarter of the rounds."""
+        fading = []
+        if self._searched is not None:
+            count = int(len(self._searched.c) * max(0.0, 1 - 4 * round_ / self.recipe.refine.rounds))
+            fading.append([column[:count] for column in self._searched])
+        return Labelled(*map(torch.cat, zip(*self._rounds, *fading, strict=True)))
 
     def _finish(self, report: Callable[[], object]) -> CBF:
         cbf, recipe, sampler = self._cbf, self.recipe, self._sampler(_FINISH)
-        if self._best is not None:
-            cbf.load_state_dict(self._best[1])
         if recipe.refine.rounds and self.system.equations.is_constrained:
             calibration.choose_level(cbf, sampler, recipe.refine.false_safe_cost)
         x = sampler.first(100_000)
@@ -247,7 +243,6 @@ class VertexCBFTrainer:
             "history": self.history,
             "latest": self._latest,
             "rounds": [tuple(labelled) for labelled in self._rounds],
-            "best": self._best,
             "backup": self._filter and self._filter.state(self._cbf),
         }
 
@@ -256,5 +251,5 @@ class VertexCBFTrainer:
         if self._filter and state.get("backup"):
             self._filter.restore(self._cbf, state["backup"])
         self._descent.load_state_dict(state["descent"])
-        self.history, self._latest, self._best = state["history"], state["latest"], state["best"]
+        self.history, self._latest = state["history"], state["latest"]
         self._rounds = [Labelled(*columns) for columns in state["rounds"]]

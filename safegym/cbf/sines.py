@@ -122,6 +122,36 @@ def _product(weights: Singles, at: int, work: Singles, source: int, count: int) 
     return (a + b) + (c + d)
 
 
+@inner
+def _partial_sums(weights: Singles, at: int, work: Singles, one: int, other: int, count: int) -> tuple[Any, Any]:
+    """One of the sums of `_product`, for two sources."""
+    a = b = splat(0.0)
+    for i in range(0, count, _UNROLL):
+        row = load(weights, at + i * WIDTH)
+        a, b = a + row * splat(work[np.uint64(one + i)]), b + row * splat(work[np.uint64(other + i)])
+    return a, b
+
+
+@inner
+def _products(weights: Singles, at: int, work: Singles, one: int, other: int, count: int) -> tuple[Any, Any]:
+    """`_product` for two sources, to the last bit. They share each load of the weights, which is what takes time."""
+    a, e = _partial_sums(weights, at, work, one, other, count)
+    b, f = _partial_sums(weights, at + WIDTH, work, one + 1, other + 1, count)
+    c, g = _partial_sums(weights, at + 2 * WIDTH, work, one + 2, other + 2, count)
+    d, h = _partial_sums(weights, at + 3 * WIDTH, work, one + 3, other + 3, count)
+    return (a + b) + (c + d), (e + f) + (g + h)
+
+
+@inlined
+def _next_product(
+    network: Network, at: int, work: Singles, source: int, count: int, left: int, spare: Any
+) -> tuple[Any, Any]:
+    """A member's product, and the `spare` for the next. The last two of those `left` are a pair, and so on back."""
+    if left % 2 == 0:
+        return _products(network.weights, at, work, source, source + network.memory, count)
+    return spare, spare
+
+
 @inlined
 def _forward(network: Network, work: Singles, members: int, inputs: int) -> tuple[int, int]:
     """Fill in the sines and cosines. Return where the output layer's weights start, and the last sines."""
@@ -130,9 +160,11 @@ def _forward(network: Network, work: Singles, members: int, inputs: int) -> tupl
         count, width = widths[layer - 1], widths[layer]
         bias, at = at, at + width
         for block in range(0, width, WIDTH):
+            spare = _product(weights, at, work, source, count) if members % 2 else splat(0.0)
             for member in range(members):
                 own = member * network.memory
-                turns = load(weights, bias + block) + _product(weights, at, work, own + source, count)
+                product, spare = _next_product(network, at, work, own + source, count, members - member, spare)
+                turns = load(weights, bias + block) + product
                 turns = turns - rint(turns)
                 store(work, own + target + block, turns * _polynomial(_SINE, turns * turns))
                 store(work, own + target + width + block, _polynomial(_COSINE, turns * turns))
@@ -149,9 +181,10 @@ def _backward(network: Network, work: Singles, members: int, at: int, source: in
         count, width = widths[layer], widths[layer - 1] if layer > 1 else source
         target = source - width
         for block in range(target, source, WIDTH):
+            spare = _product(weights, at, work, source + count, count) if members % 2 else splat(0.0)
             for member in range(members):
                 own = member * network.memory
-                slope = _product(weights, at, work, own + source + count, count)
+                slope, spare = _next_product(network, at, work, own + source + count, count, members - member, spare)
                 store(work, own + block, slope * load(work, own + block) if layer > 1 else slope)
             at += count * WIDTH
         source = target - width

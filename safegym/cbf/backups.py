@@ -143,7 +143,7 @@ def update(model: Model, work: Rollouts, chosen: Indices, members: int, moves: b
             evaluate(cbf.barrier, work.seen, rows[:count], work.at, not is_learned)
 
 
-@inner
+@inlined
 def choose_leader(model: Model, backup: Backup, work: Rollouts, rollout: int, members: int) -> None:
     """Of the members that the backup may serve, note the one with the least V in units of its scale."""
     count, first, leader, lowest = len(model.cbfs), rollout * members, 0, np.inf

@@ -102,14 +102,14 @@ _SINE = _in_squared_turns(lambda turns: np.sin(math.tau * turns) / turns)
 _COSINE = _in_squared_turns(lambda turns: np.cos(math.tau * turns))
 
 
-@inner
+@inlined
 def _polynomial(k: tuple[float, ...], t: Any) -> Any:
     t2 = t * t
     high = splat(k[4]) + splat(k[5]) * t + splat(k[6]) * t2
     return splat(k[0]) + splat(k[1]) * t + (splat(k[2]) + splat(k[3]) * t + high * t2) * t2
 
 
-@inner
+@inlined
 def _product(weights: Singles, at: int, work: Singles, source: int, count: int) -> Any:
     """One block of weights times work[source : source + count]."""
     a = b = c = d = splat(0.0)
@@ -122,7 +122,7 @@ def _product(weights: Singles, at: int, work: Singles, source: int, count: int) 
     return (a + b) + (c + d)
 
 
-@inner
+@inlined
 def _partial_sums(weights: Singles, at: int, work: Singles, one: int, other: int, count: int) -> tuple[Any, Any]:
     """One of the sums of `_product`, for two sources."""
     a = b = splat(0.0)
@@ -132,7 +132,7 @@ def _partial_sums(weights: Singles, at: int, work: Singles, one: int, other: int
     return a, b
 
 
-@inner
+@inlined
 def _products(weights: Singles, at: int, work: Singles, one: int, other: int, count: int) -> tuple[Any, Any]:
     """`_product` for two sources, to the last bit. They share each load of the weights, which is what takes time."""
     a, e = _partial_sums(weights, at, work, one, other, count)

@@ -25,8 +25,10 @@ def folder() -> Path:
 @functools.cache
 def _build() -> str:
     """All that compiled code depends on beside its key. The processor is part of it, since clusters share homes."""
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    compiled = hashlib.sha256(b"".join(source for source in sources if b"safegym.codegen" in source)).hexdigest()
+    home = Path(__file__).parent
+    sources = ((path, path.read_bytes()) for path in sorted(home.parent.rglob("*.py")))
+    used = (source for path, source in sources if path.parent == home or b"safegym.codegen" in source)
+    compiled = hashlib.sha256(b"".join(used)).hexdigest()
     return repr((compiled, cpu_target.target_context.codegen().magic_tuple(), numba.__version__, sys.version))
 
 
@@ -63,7 +65,6 @@ class KernelCache(caching.NullCache):
         self._key = f"{function.__module__}.{function.__qualname__}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
         stored = load(name_for(self._key))
         return stored and compiler.CompileResult._rebuild(context, *stored)
 

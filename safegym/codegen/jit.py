@@ -8,7 +8,7 @@ import functools
 import gc
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Annotated, Any, get_origin
 
 import numba.extending
 from llvmlite import ir
@@ -17,10 +17,10 @@ from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
 from safegym.codegen.cache import KernelCache
-from safegym.codegen.linking import InnerCompiler
+from safegym.codegen.linking import Inner, InnerCompiler, KernelCompiler
 from safegym.codegen.structs import Struct, check_array, compiled_type
 
-_njit: Any = functools.partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+_OPTIONS: dict[str, Any] = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 intrinsic: Any = numba.extending.intrinsic
 
 
@@ -46,7 +46,7 @@ class Kernel:
     @functools.cached_property
     def unchecked(self) -> Callable[..., Any]:
         """The machine code itself, for a caller in a hurry that has made sure of its arrays."""
-        self._dispatcher = _njit(self.function, nogil=True)
+        self._dispatcher = numba.jit(self.function, nogil=True, pipeline_class=KernelCompiler, **_OPTIONS)
         self._dispatcher._cache = KernelCache(self.function)
         with compiling():
             return self._dispatcher.compile(tuple(self.kinds.values()))
@@ -63,14 +63,16 @@ class Kernel:
 kernel = Kernel
 
 
-def inner(function: Callable[..., Any]) -> Any:
+def inner(function: Callable[..., Any], **options: Any) -> Any:
     """Compiled code that only kernels call."""
-    return _njit(function, no_cpython_wrapper=True, pipeline_class=InnerCompiler)
+    return Inner(function, {}, _OPTIONS | {"no_cpython_wrapper": True} | options, InnerCompiler)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """Code that is compiled only as part of its callers."""
-    return _njit(function, inline="always")
+    """Small code that is optimised as part of its callers."""
+    # With no allocator, numba lets no function return a new view of an array. Its own inlining is far slower.
+    returns_array = get_origin(function.__annotations__["return"]) is Annotated
+    return inner(function, inline="always") if returns_array else inner(function, forceinline=True)
 
 
 @intrinsic

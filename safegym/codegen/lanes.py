@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import models, overload, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from safegym.codegen.jit import intrinsic
 
@@ -87,14 +87,11 @@ def total(typing_context: Any, lanes: Any) -> Any:
 
 
 def _define(python_operator: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(typing_context: Any, a: Any, b: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return getattr(builder, instruction)(*values, flags=("contract",))
+    type_callable(python_operator)(lambda _: lambda a, b: _LANES if a == b == _LANES else None)
 
-        return _LANES(_LANES, _LANES), generate
-
-    overload(python_operator, inline="always")(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _LANES else None)
+    @lower_builtin(python_operator, _LANES, _LANES)
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return getattr(builder, instruction)(*values, flags=("contract",))
 
 
 _define(operator.add, "fadd")

@@ -11,6 +11,7 @@ from safegym.codegen import cache, executors
 from safegym.codegen.elementary import Elementary
 from safegym.codegen.emitter import INTEGER, Emitter, Value
 from safegym.codegen.jit import compiling
+from safegym.codegen.linking import Library
 
 WIDTH = 8
 """The rows that move through a routine together. A lone row takes a scalar copy of the same instructions."""
@@ -129,11 +130,10 @@ def address(key: str, build: Callable[[], tuple[str, Routine]]) -> int:
     """
     name, context = "safegym_" + cache.name_for(key), cpu_target.target_context
     if name not in _libraries:
-        context.refresh()
         if stored := cache.load(name):
             library = context.codegen().unserialize_library(stored)
         else:
-            library = context.codegen().create_library(name)
+            library = Library(context.codegen(), name)
             library.enable_object_caching()
             module = library.create_ir_module(name)
             with compiling():

@@ -91,7 +91,7 @@ def _reward(table: Matrix, goal: Vector, x: Vector) -> float:
     return 1 / (1 + squared)
 
 
-@inner
+@inlined
 def _is_outside(table: Matrix, x: Vector) -> bool:
     outside = False
     for i in range(table.shape[1]):

@@ -205,7 +205,7 @@ def _clone(trials: Trials, source: int, target: int, members: int) -> None:
     trials.budget[target], trials.room[target] = trials.budget[source], trials.room[source]
 
 
-@inlined
+@inner
 def follow_all(check: Check, plans: tuple[Plan, ...], trials: Trials, chosen: Indices, used: int, members: int) -> None:
     """Follow each plan under each of its scenarios, until one fails. This overwrites `chosen`.
 

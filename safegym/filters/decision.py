@@ -108,7 +108,7 @@ def _enter_rows(core: Filter, work: Workspace, rollout: int, members: int) -> tu
     return lowest, in_set
 
 
-@inlined
+@inner
 def _revise(
     check: Check, backup: Backup, work: Workspace, chosen: Indices, members: int, controls: Matrix, outcomes: Matrix
 ) -> None:
@@ -133,7 +133,7 @@ def _revise(
         project(check.model.controls, work.problem, members, controls[rollout])
 
 
-@inlined
+@inner
 def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outcomes: Matrix) -> None:
     """Give each row the control of the first attempt that passes, or else of the one that loses least."""
     trials, waiting, limits = work.trials, work.waiting[: len(outcomes)], core.check.model.controls.limits
@@ -165,7 +165,7 @@ def _verify(core: Filter, work: Workspace, members: int, controls: Matrix, outco
         waiting = waiting[:count]
 
 
-@inlined
+@inner
 def _set_starts(core: Filter, work: Workspace, states: Cube, memory: Matrix, is_watched: bool) -> None:
     """Give each member the state at which a new control would reach the plant."""
     model, rollouts, every = core.check.model, work.trials.rollouts, work.every[: len(states)]
@@ -212,7 +212,7 @@ def propose(
     return True
 
 
-@inlined
+@inner
 def conclude(
     core: Filter, work: Workspace, members: int, memory: Matrix, wanted: Matrix, controls: Matrix, outcomes: Matrix
 ) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from safegym.arrays import Floats
 from safegym.cbf.backups import Model, Rollouts, rows_under
-from safegym.codegen.jit import call, copy, inlined
+from safegym.codegen.jit import call, copy, inlined, inner
 from safegym.codegen.structs import Indices, Matrix, Struct, Vector
 from safegym.filters import watch
 from safegym.systems.plant import constraint, hold
@@ -76,7 +76,7 @@ def recall_actuators(plan: Layout, memory: Vector, state: Vector) -> None:
         state[len(state) - len(plan.lagging) + k] = memory[plan.actuators + k]
 
 
-@inlined
+@inner
 def compare(model: Model, plan: Layout, memory: Matrix, work: Rollouts, rows: Indices, members: int) -> None:
     """Run the watch on the estimates in `work.starts`."""
     plant, size = model.cbfs[0].plant, work.x.shape[1]
@@ -88,7 +88,7 @@ def compare(model: Model, plan: Layout, memory: Matrix, work: Rollouts, rows: In
     call(plan.watch, rows, (memory, work.x, work.previous_x, plan.watch_table, plant.period))
 
 
-@inlined
+@inner
 def anticipate(
     model: Model, plan: Layout, memory: Matrix, work: Rollouts, chosen: Indices, members: int, least: Vector
 ) -> None:

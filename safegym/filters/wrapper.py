@@ -14,7 +14,6 @@ from safegym.filters.actions import action_filter, filter_for, step_report
 from safegym.filters.foreign import ForeignEnv, GetScene, GetState, read_state
 from safegym.filters.loop import ControlLoop
 from safegym.filters.margins import with_integration_margins
-from safegym.filters.model_check import ModelCheck
 from safegym.filters.safety import SafetyFilter
 from safegym.filters.stack import check_delivery, check_started, refuse_inner_wrappers
 from safegym.filters.status import FilterStatus
@@ -114,8 +113,12 @@ class CBFSafetyWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         self._filter = action_filter(self._loop, env.action_space, self._plant.model(), penalty)
         # Declared bounds are watched instead.
         self._is_watched = bool(self.safety.system.uncertainty)
-        is_checked = get_state and check_model and not self._is_watched
-        self._check = ModelCheck(self.safety.system, self.safety.dt) if is_checked else None
+        self._check = None
+        if get_state and check_model and not self._is_watched:
+            # It imports scipy's optimisers, which take a quarter of a start.
+            from safegym.filters.model_check import ModelCheck
+
+            self._check = ModelCheck(self.safety.system, self.safety.dt)
         self._has_own_masks = env.has_wrapper_attr("action_masks")
         self._cost, self._interventions = _NO_COST, _NO_STEPS
         self._plant.show_filter(self.safety.values)

@@ -65,7 +65,7 @@ def dot(a: Vector, b: Vector) -> float:
     return total
 
 
-@inner
+@inlined
 def extreme_point(controls: Controls, direction: Vector) -> int:
     """The index of the vertex that maximises direction·u."""
     best, highest = 0, -np.inf
@@ -168,7 +168,7 @@ def _to_actions(controls: Controls, control: Vector, point: Vector) -> None:
     point[len(control)] = 0.0
 
 
-@inner
+@inlined
 def _distance(controls: Controls, a: Vector, b: Vector) -> float:
     total = 0.0
     for j in range(len(a)):
@@ -262,7 +262,7 @@ def draw_in(controls: Controls, reserve: float, action: Vector) -> None:
         action[j] = min(max(control + (1 - share) * (center[j] - control), limits[0, j]), limits[1, j])
 
 
-@inner
+@inlined
 def snap(controls: Controls, control: Vector) -> None:
     """Move a control to the nearest of a finite set's choices."""
     best, nearest = 0, np.inf

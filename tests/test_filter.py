@@ -234,8 +234,9 @@ def test_nothing_compiles_after_construction(diff_drive_cbf, tmp_path):
     assert result.stdout.split() == ["3", "3"], result.stderr
 
 
-def test_a_pedestrian_who_arrives_after_the_horizon_is_still_avoided(rng):
-    safety = SafetyFilter("RelativeUnicycle")
+@pytest.mark.parametrize("h", [None, lambda x: x.px**2 + x.py**2 - 1], ids=["learned", "hand-written"])
+def test_a_pedestrian_who_arrives_after_the_horizon_is_still_avoided(h, rng):
+    safety = SafetyFilter(safegym.Barrier("RelativeUnicycle", h) if h else "RelativeUnicycle")
     # Close ahead, and so slow that a stopped robot is reached only after many seconds.
     x = rng.uniform([1.05, -0.1, 2.9, 0, 0.002], [1.5, 0.1, 3.38, 0.2, 0.03], (400, 5))
     x = x[safety.admits(x)]

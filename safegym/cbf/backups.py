@@ -16,8 +16,8 @@ from safegym.systems.plant import Plant, hold
 from safegym.systems.projection import BOX, FINITE, Controls, extreme_point
 
 LOWEST = -1
-NOTHING, LIE, GUIDANCE = range(3)
-"""What to find out at a state: nothing; V and its Lie derivatives; or what the backups and the check go by."""
+NOTHING, LIE, GUIDANCE, OUTLOOK = range(4)
+"""What to find out at a state: nothing; V and its Lie derivatives; what the backups go by; or the outlook's V."""
 
 
 class Certificate(Struct):
@@ -25,6 +25,8 @@ class Certificate(Struct):
 
     plant: Plant
     barrier: Barrier
+    outlook: Barrier
+    """The V that judges where a rollout ends. It is the barrier, unless that is hand-written."""
     laws: tuple[Law, ...]
     """Its learned backup, if it has one. Otherwise the backup is the vertex that raises V fastest."""
     opponents: tuple[Opponent, ...]
@@ -85,7 +87,8 @@ class Rollouts(Struct):
 
 
 def new_rollouts(model: Model, rows: int, states: int) -> Rollouts:
-    controls, networks = len(model.controls.center), [cbf.barrier.network for cbf in model.cbfs]
+    controls = len(model.controls.center)
+    networks = [barrier.network for cbf in model.cbfs for barrier in (cbf.barrier, cbf.outlook)]
     opponents, x = [opponent for cbf in model.cbfs for opponent in cbf.opponents], np.zeros((rows, states))
     at = new_evaluation(networks, rows, states, controls)
     signals = new_signals([law.network for cbf in model.cbfs for law in cbf.laws] or networks, rows)
@@ -140,7 +143,9 @@ def update(model: Model, work: Rollouts, chosen: Indices, members: int, moves: b
                 if work.sensed[row, C] >= cbf.level and work.sensed[row, DEPTH] < 1:
                     rows[count], count = row, count + 1
         if wanted != NOTHING:
-            evaluate(cbf.barrier, work.seen, rows[:count], work.at, not is_learned)
+            evaluate(
+                cbf.outlook if wanted == OUTLOOK else cbf.barrier, work.seen, rows[:count], work.at, not is_learned
+            )
 
 
 @inlined

@@ -47,9 +47,13 @@ class Policy:
     """For a system with a body."""
 
     @property
+    def seeks_rest(self) -> bool:
+        return self.rest is not None and self.rest.is_reached
+
+    @property
     def can_rest(self) -> bool:
         """Whether there is a terminal set. An opponent never lets a plant rest."""
-        return self.rest is not None and self.rest.is_reached and not self.opponent
+        return self.seeks_rest and not self.opponent
 
     @property
     def is_well_opposed(self) -> bool:
@@ -75,6 +79,8 @@ class FrozenCBF:
     """Without one, the backup is V's best vertex."""
     formula: Formula | None = None
     """V, if it is given and not learned. There are then no layers."""
+    outlook: FrozenCBF | None = None
+    """For a formula whose backup never rests: the V that was learned for that backup, which sees past the horizon."""
 
     @classmethod
     def of_formula(cls, system: System, formula: Formula, scale: float, alpha: float, dt: float) -> Self:
@@ -85,7 +91,9 @@ class FrozenCBF:
     def backed_by(self, lender: FrozenCBF) -> Self:
         """This V for the QP, and the lender's backup and margins for the check, which no V then ends."""
         tuning = lender.tuning.but(alpha=self.tuning.alpha, margin=self.tuning.margin, certain=NEVER)
-        return replace(self, tuning=tuning, recipe=lender.recipe, policy=lender.policy)
+        is_restless = lender.policy and not lender.policy.seeks_rest
+        outlook = lender.outlook or (lender if is_restless else None)
+        return replace(self, tuning=tuning, recipe=lender.recipe, policy=lender.policy, outlook=outlook)
 
     def arrays(self) -> dict[str, Singles]:
         """The weights under their names in the torch module and in the file."""

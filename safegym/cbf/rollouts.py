@@ -98,9 +98,8 @@ def roll_out(
         compile_plant(system.equations, stepping, -np.inf),
         opponents.compile_opponents(system.equations, None),
     )
-    model = Model(
-        system.control_set.compiled, (Certificate(plant, barriers.compile_barrier(cbf), (), against, np.inf),)
-    )
+    barrier = barriers.compile_barrier(cbf)
+    model = Model(system.control_set.compiled, (Certificate(plant, barrier, barrier, (), against, np.inf),))
     backup = Backup(LOWEST, reserve, False, opponents.bounds(system, cbf.tuning.dt, 0.0), np.empty((0, 0)))
     x, at = starts.double().contiguous().numpy(), np.array(marks, np.int64)
     results = np.empty((len(x), steps), np.float32), np.empty((len(x), len(marks), x.shape[1]))

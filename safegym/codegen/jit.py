@@ -46,7 +46,7 @@ class Kernel:
     @functools.cached_property
     def unchecked(self) -> Callable[..., Any]:
         """The machine code itself, for a caller in a hurry that has made sure of its arrays."""
-        self._dispatcher = numba.jit(self.function, nogil=True, pipeline_class=KernelCompiler, **_OPTIONS)
+        self._dispatcher: Any = numba.jit(self.function, nogil=True, pipeline_class=KernelCompiler, **_OPTIONS)
         self._dispatcher._cache = KernelCache(self.function)
         with compiling():
             return self._dispatcher.compile(tuple(self.kinds.values()))

@@ -69,7 +69,8 @@ def _certificate(cbf: FrozenCBF, tuning: Tuning, stepping: Stepping) -> Certific
         compile_plant(equations, stepping, tuning.clearance),
         opponents.compile_opponents(equations, policy),
     )
-    return Certificate(plant, compile_barrier(cbf), laws, against, level)
+    barrier = compile_barrier(cbf)
+    return Certificate(plant, barrier, compile_barrier(cbf.outlook) if cbf.outlook else barrier, laws, against, level)
 
 
 def _under_each(plan: Plan, scenarios: Scenarios) -> tuple[Plan, ...]:
@@ -176,7 +177,8 @@ def _further_scenarios(cbfs: Sequence[FrozenCBF]) -> Scenarios:
 
 def _sees_further(cbf: FrozenCBF) -> bool:
     """Without a terminal set a rollout ends at the horizon, and a learned V has a view of what comes after it."""
-    return bool(cbf.policy and not cbf.policy.can_rest) and not cbf.formula and cbf.recipe.get("promise") != "horizon"
+    is_learned = not (cbf.outlook or cbf).formula
+    return bool(cbf.policy and not cbf.policy.can_rest) and is_learned and cbf.recipe.get("promise") != "horizon"
 
 
 def assemble(
@@ -199,7 +201,7 @@ def assemble(
     widest = tunings[0].but(**{name: max(getattr(one, name) for one in tunings) for name in ("reserve", "allowance")})
     scenarios = [one for cbf in cbfs if cbf.policy for one in cbf.policy.scenarios]
     plans = _Attempts(system.extended, certificates, scenarios, widest, heeds_v and all(map(_sees_further, used)))
-    seeks_rest = all(cbf.policy and cbf.policy.rest and cbf.policy.rest.is_reached for cbf in cbfs)
+    seeks_rest = all(cbf.policy and cbf.policy.seeks_rest for cbf in cbfs)
     return Filter(
         check=Check(Model(system.control_set.compiled, certificates), requirements, steps),
         attempts=(*plans.proposals(), *plans.fallbacks(steps, seeks_rest), *plans.rescues(steps)) if verify else (),

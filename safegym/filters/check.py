@@ -6,8 +6,8 @@ import numpy as np
 
 from safegym.cbf.backups import (
     GUIDANCE,
-    LIE,
     NOTHING,
+    OUTLOOK,
     Backup,
     Model,
     Rollouts,
@@ -173,7 +173,7 @@ def follow(check: Check, plan: Plan, trials: Trials, chosen: Indices, members: i
                 model, work, going, members, True, GUIDANCE if elapsed == plan.periods or is_opposed(model) else NOTHING
             )
         if elapsed == last and plan.ends_in_set:
-            update(model, work, going, members, False, LIE)
+            update(model, work, going, members, False, OUTLOOK)
         count, may_end = 0, elapsed >= max(plan.periods, 1)
         for rollout in going:
             if elapsed == 1 and not plan.periods:

@@ -59,7 +59,7 @@ def _refusal(system: System, cause: str) -> ValueError:
 
 @functools.lru_cache(maxsize=16)
 def learned(system: System, dt: float) -> FrozenCBF:
-    """Run the stage of a default fit that learns the backup, and test it. The result's V is of no use."""
+    """Run the stage of a default fit that learns the backup, and test it. Only a backup that never rests needs a V."""
     # These import torch, which a filter with a backup at hand does without.
     import torch
 
@@ -69,11 +69,14 @@ def learned(system: System, dt: float) -> FrozenCBF:
     from safegym.training.trainer import VertexCBFTrainer
 
     try:
-        recipe, scale = VertexCBFTrainer(system, dt=dt, progress=False).recipe, defaults.constraint_scale(system)
+        trainer = VertexCBFTrainer(system, dt=dt, progress=False)
+        recipe, scale = trainer.recipe, defaults.constraint_scale(system)
         cbf = CBF(system, (1,), scale, margins.first_tuning(recipe, scale))
         bar = tqdm(total=filter_fit.REPORTS - 1, desc="learning a backup", disable=None, leave=False)
         with bar, torch.inference_mode(False), torch.enable_grad():
             filter_fit.FilterFit(system.extended, recipe).learn_backup(cbf, np.random.default_rng(0), bar.update)
+            if cbf.policy and not cbf.policy.seeks_rest:
+                cbf = trainer.fit()
     except FitError as error:
         raise _refusal(system, f"it found no backup policy: {error}") from None
     return tested(cbf.frozen(), dt)

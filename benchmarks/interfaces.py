@@ -109,12 +109,13 @@ def jobs(cbf, size):
     )
     descent = Descent(cbf, Recipe(train={"focus": 0.5, "learning_rate": 1e-30}), 10**9)
     settings = {method: Search(method=method, steps=30, step=0.05, lookahead=0.3) for method in SEARCHES}
-    envs, wanted = safegym.SystemVectorEnv(system, num_envs=size), controls.requires_grad_()
+    envs = safegym.SystemVectorEnv(system, num_envs=size)
+    controls.requires_grad_()
     return {
         "vector step": stepper(envs),
         "filter": lambda: safety(x, u),
         "admits": lambda: safety.admits(x),
-        "CBFLayer and backward": lambda: layer(states, wanted).sum().backward(),
+        "CBFLayer and backward": lambda: layer(states, controls).sum().backward(),
         "20 training steps": lambda: descent.run(labelled, None, 20, size, torch.Generator()),
         "validation": lambda: validate(cbf, rng, size // 4),
     } | {method: lambda method=method: search(system, states[: size // 10], settings[method]) for method in SEARCHES}

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import warnings
 from functools import partial
 
@@ -18,15 +19,19 @@ from safegym.filters import solve_qp
 ROWS, SINGLES = 4096, 500
 
 
-def cbfpy_filters(cbf):
-    """cbfpy's filter for one state and for a batch, with each of its QP solvers, under its advised settings."""
-    import jax
-    import jax.numpy as jnp
-
-    jax.config.update("jax_enable_x64", True)
+def import_cbfpy():
+    """With the settings of JAX that it advises, which make its single calls a fifth quicker."""
+    os.environ |= {"XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false", "JAX_ENABLE_X64": "1"}
     with warnings.catch_warnings(action="ignore"):
         import cbfpy
+    import jax
 
+    return cbfpy, jax, jax.numpy
+
+
+def cbfpy_filters(cbf):
+    """cbfpy's filter for one state and for a batch, with each of its QP solvers."""
+    cbfpy, jax, jnp = import_cbfpy()
     system, tuning, limits = cbf.system, cbf.tuning, cbf.system.control_set
     plant = {name: getattr(jnp, name) for name in executors.ARITIES if hasattr(jnp, name)}
     plant |= {"select": lambda switch, a, b: jnp.where(switch > 0, a, b)}

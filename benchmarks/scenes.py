@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from peers import import_cbfpy
 from scipy.spatial import cKDTree
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
@@ -344,12 +345,7 @@ def hostile(args):
 
 def cbfpy_filters(rover, points):
     """cbfpy's filter for the rover, with a second-order barrier for each point, under each of its QP solvers."""
-    import jax
-    import jax.numpy as jnp
-
-    jax.config.update("jax_enable_x64", True)
-    with warnings.catch_warnings(action="ignore"):
-        import cbfpy
+    cbfpy, jax, jnp = import_cbfpy()
 
     class Config(cbfpy.CBFConfig):
         def f(self, z, points):

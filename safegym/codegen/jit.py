@@ -17,10 +17,10 @@ from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
 from safegym.codegen.cache import KernelCache
-from safegym.codegen.linking import Inner, InnerCompiler, KernelCompiler
+from safegym.codegen.linking import Dispatcher, InnerCompiler, KernelCompiler
 from safegym.codegen.structs import Struct, check_array, compiled_type
 
-_OPTIONS: dict[str, Any] = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 intrinsic: Any = numba.extending.intrinsic
 
 
@@ -46,10 +46,10 @@ class Kernel:
     @functools.cached_property
     def unchecked(self) -> Callable[..., Any]:
         """The machine code itself, for a caller in a hurry that has made sure of its arrays."""
-        self._dispatcher: Any = numba.jit(self.function, nogil=True, pipeline_class=KernelCompiler, **_OPTIONS)
-        self._dispatcher._cache = KernelCache(self.function)
+        dispatcher: Any = Dispatcher(self.function, {}, _OPTIONS | {"nogil": True}, KernelCompiler)
+        dispatcher._cache, self._dispatcher = KernelCache(self.function), dispatcher
         with compiling():
-            return self._dispatcher.compile(tuple(self.kinds.values()))
+            return dispatcher.compile(tuple(self.kinds.values()))
 
     def __call__(self, *arguments: Any) -> Any:
         for (name, kind), argument in zip(self.kinds.items(), arguments, strict=True):
@@ -65,7 +65,7 @@ kernel = Kernel
 
 def inner(function: Callable[..., Any], **options: Any) -> Any:
     """Compiled code that only kernels call."""
-    return Inner(function, {}, _OPTIONS | {"no_cpython_wrapper": True} | options, InnerCompiler)
+    return Dispatcher(function, {}, _OPTIONS | {"no_cpython_wrapper": True} | options, InnerCompiler)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

@@ -79,7 +79,7 @@ class InnerCompiler(KernelCompiler):
     library_class: type[Library] = LinkedOnly
 
 
-class Inner(CPUDispatcher):
+class Dispatcher(CPUDispatcher):
     """Takes a constant argument as any value of its type."""
 
     def get_call_template(self, args: Any, kws: Any) -> Any:

@@ -44,7 +44,7 @@ def slice_axes(system: System, plot: Plot) -> tuple[int, int]:
 
 
 def draw_slice(
-    axes: Axes, cbf: CBF | FrozenCBF, plot: Plot | None = None, truth: SafeSet | None = None, side: int = 120
+    axes: Axes, cbf: CBF | FrozenCBF, plot: Plot | None = None, truth: SafeSet | None = None, side: int = 90
 ) -> Any:
     """Draw V over two states, and return its image for a colour bar. By default it is the recipe's slice."""
     system, region = cbf.system, cbf.system.region

@@ -207,3 +207,16 @@ def test_changed_weights_lose_the_mark_and_the_trust_in_v(tmp_path):
     for changed in (cbf, safegym.load_cbf(tmp_path / "changed")):
         assert changed.tuning.holds is None
         assert not safegym.SafetyFilter(changed).admits(doomed)
+
+
+@pytest.mark.parametrize("count", [3, 400])
+def test_rollouts_do_not_see_what_happens_to_the_weights_meanwhile(count, rng):
+    cbf, stepping = safegym.load_cbf("DubinsCar", maximal=True), Stepping(0.02)
+    starts = torch.tensor(cbf.system.region.sample(count, rng), dtype=torch.float32)
+
+    def clearances(**options):
+        return rollouts.roll_out(cbf, starts, stepping, 100, 0.0, -9.0, **options).clearances
+
+    before = clearances()
+    assert torch.equal(clearances(meanwhile=lambda: cbf.initialise(torch.Generator(), 30.0)), before)
+    assert not torch.equal(clearances(), before)

@@ -178,16 +178,20 @@ class VertexCBFTrainer:
         self.history.append(entry)
 
     def _refine(self, round_: int, sampler: Sampler) -> dict[str, float]:
-        """A maximal fit's rollouts take about as long as its descent, so they run beside it, for the next round."""
-        refine, entry = self.recipe.refine, {}
+        """A maximal fit's rollouts take about as long as its descent, so they run beside it, for the next round.
+
+        Against errors they do not: both players follow V, and labels that are a round late make the set shrink.
+        """
+        refine, entry, label = self.recipe.refine, {}, self._label
+        ahead = label if isinstance(label, VertexLabeller) and not self._extended.errors.are_bounded else None
 
         def descend() -> None:
             entry.update(self._descent.run(self._data(round_), None, refine.steps, refine.batch, sampler.generator))
 
-        if self._filter or not self._rounds:
-            self._keep(round_, *self._label(self._cbf, self._starts(sampler)))
-        if isinstance(self._label, VertexLabeller) and round_ + 1 < refine.rounds:
-            self._keep(round_ + 1, *self._label(self._cbf, self._starts(sampler), descend))
+        if not ahead or not self._rounds:
+            self._keep(round_, *label(self._cbf, self._starts(sampler)))
+        if ahead and round_ + 1 < refine.rounds:
+            self._keep(round_ + 1, *ahead(self._cbf, self._starts(sampler), descend))
         else:
             descend()
         return entry
